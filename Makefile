@@ -1,0 +1,27 @@
+PYTHON ?= python3
+# The torch to install, as pip arguments. On a machine with no GPU, a CPU build saves gigabytes.
+TORCH ?= torch
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: install demo test lint
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --editable '.[compiler,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/kernelforge build gla_decode --target sm_90a --target cpu --cache cache
+	$(BIN)/python examples/decode_loop.py cache
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest

@@ -1,0 +1,91 @@
+"""Facts about a lowered kernel that TileLang does not state, read from its IR."""
+
+import enum
+import math
+from typing import Any
+
+from tilelang import tvm
+
+tirx = tvm.tirx
+Node = Any
+
+
+def nodes(root: Node, *kinds: type) -> list[Node]:
+    found: list[Node] = []
+    tirx.stmt_functor.post_order_visit(root, lambda node: found.append(node) if isinstance(node, kinds) else None)
+    return found
+
+
+def callee(node: Node) -> str:
+    """The name of the intrinsic or function that a node calls, if it is a call."""
+    if not isinstance(node, tirx.Call):
+        return ""
+    name = str(getattr(node.op, "name", None) or node.op.name_hint)
+    return str(node.args[0].value) if name in ("tirx.tvm_call_packed", "tirx.call_extern") else name
+
+
+def item_bytes(dtype: Any) -> int:
+    return int(dtype.bits * dtype.lanes + 7) // 8
+
+
+def alignment(function: Node, pointer: Node) -> int:
+    """The alignment that a pointer needs: that of its widest access, or 16 bytes where an intrinsic takes it."""
+    widths = [1]
+    for node in nodes(function.body, tirx.BufferLoad, tirx.BufferStore, tirx.Call):
+        if isinstance(node, tirx.Call):
+            takes_address = "address_of" in callee(node) or "access_ptr" in callee(node)
+            for argument in node.args:
+                loads = takes_address and isinstance(argument, tirx.BufferLoad)
+                if pointer.same_as(argument.buffer.data if loads else argument):
+                    widths.append(16)
+        elif node.buffer.data.same_as(pointer):
+            widths.append(item_bytes((node if isinstance(node, tirx.BufferLoad) else node.value).dtype))
+    return max(widths)
+
+
+def static_shared_bytes(function: Node) -> int:
+    buffers = [node.buffer for node in nodes(function.body, tirx.AllocBuffer)]
+    static = [buffer for buffer in buffers if buffer.scope().startswith("shared") and buffer.scope() != "shared.dyn"]
+    return sum(item_bytes(buffer.dtype) * math.prod(map(int, buffer.shape)) for buffer in static)
+
+
+class _Path(enum.Enum):
+    QUIET = enum.auto()  # has neither waited nor touched global memory
+    WAITED = enum.auto()
+    UNSAFE = enum.auto()
+
+
+def waits_first(function: Node) -> bool:
+    """Whether every path waits for the previous kernel before it touches global memory or returns."""
+    pointers = [param for param in function.params if str(param.dtype) == "handle"]
+
+    def touches(node: Node) -> bool:
+        for part in nodes(node, tirx.Var, tirx.BufferLoad, tirx.BufferStore, tirx.Call):
+            if isinstance(part, tirx.Call):
+                if callee(part).endswith((".ret", "thread_return")):
+                    return True
+            elif any((part if isinstance(part, tirx.Var) else part.buffer.data).same_as(p) for p in pointers):
+                return True
+        return False
+
+    def follow(statement: Node) -> _Path:
+        if statement is None or isinstance(statement, tirx.DeclBuffer):
+            return _Path.QUIET
+        if isinstance(statement, tirx.SeqStmt):
+            return next((path for path in map(follow, statement.seq) if path != _Path.QUIET), _Path.QUIET)
+        if isinstance(statement, tirx.AttrStmt):
+            return follow(statement.body)
+        if isinstance(statement, tirx.IfThenElse):
+            paths = {follow(statement.then_case), follow(statement.else_case)}
+            if touches(statement.condition) or _Path.UNSAFE in paths:
+                return _Path.UNSAFE
+            return _Path.WAITED if paths == {_Path.WAITED} else _Path.QUIET
+        if isinstance(statement, tirx.Evaluate):
+            if callee(statement.value) == "tl.pdl_sync":
+                return _Path.WAITED
+            # A descriptor is a kernel parameter, which no earlier kernel writes.
+            if callee(statement.value) == "tl.prefetch_tma_descriptor":
+                return _Path.QUIET
+        return _Path.UNSAFE if touches(statement) else _Path.QUIET
+
+    return follow(function.body) == _Path.WAITED

@@ -1,0 +1,154 @@
+/* CUDA targets: open the driver on first use, load kernels on each device, and launch on the caller's stream. */
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include "driver.h"
+#include "kf.h"
+
+enum { MAX_DEVICES = 64 };
+
+typedef struct kf_gpu {
+  void *context;
+  int multiprocessors;
+  void **modules;
+  void *_Atomic functions[];
+} kf_gpu;
+
+/* Loading takes this lock. What it loads is published atomically and never freed, so a launch takes none. */
+static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
+static kf_gpu *_Atomic gpus[MAX_DEVICES];
+
+static struct {
+  bool ready;
+#define DECLARE(name, ...) int (*name)(__VA_ARGS__);
+  DRIVER_FUNCTIONS(DECLARE)
+} driver;
+
+static bool succeeded(kf_call *call, const char *function, int status) {
+  if (!status) return true;
+  const char *name = NULL;
+  driver.cuGetErrorName(status, &name);
+  return kf_fail(call, "launch %s failed with %s (%d)", function, name ? name : "an unknown error", status);
+}
+
+#define DRIVER(function, ...) succeeded(call, #function, driver.function(__VA_ARGS__))
+
+static bool open_driver(kf_call *call) {
+  if (driver.ready) return true;
+  void *library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (!library) return kf_fail(call, "launch cannot open the CUDA driver: %s", dlerror());
+
+  /* The version comes first, since an old driver may lack the other functions. */
+  int (*get_version)(int *) = (int (*)(int *))dlsym(library, "cuDriverGetVersion");
+  int version = 0;
+  if (get_version) get_version(&version);
+  if (version < kf_tables.cuda_version)
+    return kf_fail(call, "cache its kernels were built with CUDA %d, and this driver supports up to CUDA %d.%d",
+                   kf_tables.cuda_version / 1000, version / 1000, version % 1000 / 10);
+
+#define FIND(name, ...)                                                \
+  if (!(driver.name = (int (*)(__VA_ARGS__))dlsym(library, #name))) \
+    return kf_fail(call, "launch the CUDA driver has no %s", #name);
+  DRIVER_FUNCTIONS(FIND)
+  return driver.ready = DRIVER(cuInit, 0);
+}
+
+static bool open_gpu(kf_call *call) {
+  if (gpus[call->device]) return true;
+  int device, multiprocessors;
+  void *context;
+  if (!open_driver(call) || !DRIVER(cuDeviceGet, &device, call->device) ||
+      !DRIVER(cuDeviceGetAttribute, &multiprocessors, DEVICE_MULTIPROCESSOR_COUNT, device) ||
+      !DRIVER(cuDevicePrimaryCtxRetain, &context, device))
+    return false;
+  kf_gpu *gpu = calloc(1, sizeof *gpu + (kf_tables.kernel_count + kf_tables.object_count) * sizeof(void *));
+  if (!gpu) return kf_fail(call, "launch the host is out of memory");
+  gpu->context = context;
+  gpu->multiprocessors = multiprocessors;
+  gpu->modules = (void **)&gpu->functions[kf_tables.kernel_count];
+  gpus[call->device] = gpu;
+  return true;
+}
+
+static bool while_locked(kf_call *call, bool (*work)(kf_call *)) {
+  pthread_mutex_lock(&loading);
+  bool done = work(call);
+  pthread_mutex_unlock(&loading);
+  return done;
+}
+
+bool kf_open_device(kf_call *call) {
+  if (call->device < 0 || call->device >= MAX_DEVICES)
+    return kf_fail(call, "launch device %d is past the limit of %d devices", call->device, MAX_DEVICES);
+  if (!gpus[call->device] && !while_locked(call, open_gpu)) return false;
+  call->gpu = gpus[call->device];
+  call->multiprocessors = call->gpu->multiprocessors;
+  return true;
+}
+
+static bool load_kernel(kf_call *call) {
+  if (call->gpu->functions[call->kernel]) return true;
+  const kf_kernel *kernel = &kf_tables.kernels[call->kernel];
+  void *module = call->gpu->modules[kernel->object], *function;
+  if (!module && !DRIVER(cuModuleLoadData, &module, kf_tables.objects[kernel->object])) return false;
+  call->gpu->modules[kernel->object] = module;
+  if (!DRIVER(cuModuleGetFunction, &function, module, kernel->symbol)) return false;
+  if (kernel->shared_bytes &&
+      !DRIVER(cuFuncSetAttribute, function, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, (int)kernel->shared_bytes))
+    return false;
+  call->gpu->functions[call->kernel] = function;
+  return true;
+}
+
+/* Runs `work` with the call's device current, and then restores the caller's. */
+static bool on_device(kf_call *call, bool (*work)(kf_call *)) {
+  void *current;
+  if (!DRIVER(cuCtxGetCurrent, &current)) return false;
+  if (current == call->gpu->context) return work(call);
+  if (!DRIVER(cuCtxPushCurrent_v2, call->gpu->context)) return false;
+  bool done = work(call);
+  int status = driver.cuCtxPopCurrent_v2(&current);
+  return done && succeeded(call, "cuCtxPopCurrent", status);
+}
+
+static bool load_all(kf_call *call) {
+  for (call->kernel = 0; call->kernel < kf_tables.kernel_count; call->kernel++)
+    if (!while_locked(call, load_kernel)) return false;
+  return true;
+}
+
+static bool load_and_run(kf_call *call) {
+  if (!call->gpu->functions[call->kernel] && !while_locked(call, load_kernel)) return false;
+  return kf_tables.kernels[call->kernel].run(call);
+}
+
+bool kf_preload(kf_call *call) { return on_device(call, load_all); }
+
+bool kf_run(kf_call *call) { return on_device(call, load_and_run); }
+
+bool kf_encode(kf_call *call, kf_tensor_map *map, const kf_tiling *t) {
+  return DRIVER(cuTensorMapEncodeTiled, map, t->type, t->rank, t->address, t->shape, t->byte_strides, t->box,
+                t->element_strides, t->interleave, t->swizzle, t->l2_promotion, t->fill);
+}
+
+bool kf_launch(kf_call *call, const kf_geometry *geometry, void **arguments) {
+  const kf_kernel *kernel = &kf_tables.kernels[call->kernel];
+  const unsigned *grid = geometry->grid, *block = geometry->block, *cluster = geometry->cluster;
+  launch_attribute attributes[2];
+  launch_config config = {
+      .grid = {grid[0], grid[1], grid[2]},
+      .block = {block[0], block[1], block[2]},
+      .shared_bytes = kernel->shared_bytes,
+      .stream = TVMFFIEnvGetStream(kDLCUDA, call->device),
+      .attributes = attributes,
+  };
+  if (cluster[0] * cluster[1] * cluster[2] > 1)
+    attributes[config.attribute_count++] =
+        (launch_attribute){LAUNCH_CLUSTER_DIMENSION, {.cluster = {cluster[0], cluster[1], cluster[2]}}};
+  if (call->pdl && kernel->waits)
+    attributes[config.attribute_count++] = (launch_attribute){LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, {.allowed = 1}};
+  return DRIVER(cuLaunchKernelEx, &config, call->gpu->functions[call->kernel], arguments, NULL);
+}

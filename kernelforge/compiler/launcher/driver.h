@@ -1,0 +1,47 @@
+/* The part of the CUDA driver's ABI that the launcher uses. Stating it here lets a library link with no CUDA installed. */
+#ifndef KF_DRIVER_H
+#define KF_DRIVER_H
+
+#include <stdint.h>
+
+enum {
+  DEVICE_MULTIPROCESSOR_COUNT = 16,
+  FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8,
+  LAUNCH_CLUSTER_DIMENSION = 4,
+  LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
+};
+
+typedef struct {
+  int id;
+  union {
+    _Alignas(8) char padding[64];
+    unsigned cluster[3];
+    int allowed;
+  } value;
+} launch_attribute;
+
+typedef struct {
+  unsigned grid[3], block[3], shared_bytes;
+  void *stream;
+  launch_attribute *attributes;
+  unsigned attribute_count;
+} launch_config;
+
+/* Each function's name and parameters. All return 0, or an error code. */
+#define DRIVER_FUNCTIONS(F)                                                                                      \
+  F(cuInit, unsigned)                                                                                            \
+  F(cuGetErrorName, int, const char **)                                                                          \
+  F(cuDeviceGet, int *, int)                                                                                     \
+  F(cuDeviceGetAttribute, int *, int, int)                                                                       \
+  F(cuDevicePrimaryCtxRetain, void **, int)                                                                      \
+  F(cuCtxGetCurrent, void **)                                                                                    \
+  F(cuCtxPushCurrent_v2, void *)                                                                                 \
+  F(cuCtxPopCurrent_v2, void **)                                                                                 \
+  F(cuModuleLoadData, void **, const void *)                                                                     \
+  F(cuModuleGetFunction, void **, void *, const char *)                                                          \
+  F(cuFuncSetAttribute, void *, int, int)                                                                        \
+  F(cuLaunchKernelEx, const launch_config *, void *, void **, void **)                                           \
+  F(cuTensorMapEncodeTiled, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *, const uint32_t *, \
+    const uint32_t *, int, int, int, int)
+
+#endif

@@ -1,0 +1,124 @@
+/* What the fixed launcher and the generated tables and glue share. */
+#ifndef KF_H
+#define KF_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { KF_MAX_TENSORS = 12, KF_MAX_SCALARS = 8, KF_MAX_DIMS = 8, KF_MAX_RANK = 6, KF_FAILURE_BYTES = 400 };
+
+/* A tensor as a kernel sees it. Strides count elements. */
+typedef struct {
+  char *data;
+  int rank;
+  int item_bytes;
+  int64_t shape[KF_MAX_RANK];
+  int64_t stride[KF_MAX_RANK];
+} kf_view;
+
+/* One call. It lives on the caller's stack, so threads share nothing that changes. */
+typedef struct {
+  kf_view tensors[KF_MAX_TENSORS];
+  double scalars[KF_MAX_SCALARS];
+  int64_t dims[KF_MAX_DIMS];
+  int device;
+  int multiprocessors;
+  bool pdl;
+  int kernel;
+  struct kf_gpu *gpu;
+  /* A word for the kind of failure, then its details. */
+  char failure[KF_FAILURE_BYTES];
+} kf_call;
+
+/* ---- Tables, generated for each library ---- */
+
+typedef struct {
+  uint8_t type_code, type_bits; /* as in DLPack */
+  uint8_t rank;
+  bool folded;
+  uint8_t dims[KF_MAX_RANK];
+} kf_tensor;
+
+/* An edge of the decision tree, which has a level for each dimension. The edges that follow it are
+   `count` sorted ones from index `next`. On the last level, `next` is an index into the routes. */
+typedef struct {
+  int64_t lo, hi;
+  int32_t next, count;
+} kf_edge;
+
+typedef struct {
+  kf_tensor tensors[KF_MAX_TENSORS];
+  int32_t next, count;
+} kf_form;
+
+typedef struct {
+  const char *symbol;
+  int object;
+  bool waits; /* for the previous kernel, before it touches global memory */
+  unsigned shared_bytes;
+  /* NULL if the kernel can take the call; else the index of the tensor at fault, and what it lacks. */
+  const char *(*refusal)(const kf_call *);
+  bool (*run)(kf_call *);
+} kf_kernel;
+
+typedef struct {
+  int device_type;  /* as in DLPack */
+  int cuda_version; /* the oldest driver that loads the objects, as the driver states it */
+  int inputs, tensors, scalars, dims;
+  unsigned out_may_be; /* a bit for each input */
+  int form_count, kernel_count, object_count;
+  const kf_form *forms;
+  const kf_edge *edges;
+  const int32_t *routes; /* runs of kernel indices, each ended by -1 */
+  const kf_kernel *kernels;
+  const unsigned char *const *objects;
+} kf_library;
+
+extern const kf_library kf_tables;
+
+/* ---- call.c ---- */
+
+/* Describes a failure, and returns false. */
+__attribute__((format(printf, 2, 3))) bool kf_fail(kf_call *call, const char *format, ...);
+
+/* ---- overlap.c ---- */
+
+bool kf_is_empty(const kf_view *view);
+bool kf_check_overlap(kf_call *call);
+
+/* ---- cuda.c, or cpu.c ---- */
+
+bool kf_open_device(kf_call *call);
+bool kf_preload(kf_call *call);
+
+/* Runs the kernel that the call has chosen, with its device current. */
+bool kf_run(kf_call *call);
+
+/* ---- cuda.c, for the glue ---- */
+
+typedef struct {
+  _Alignas(128) unsigned char opaque[128];
+} kf_tensor_map;
+
+typedef struct {
+  int type, rank;
+  void *address;
+  uint64_t shape[5], byte_strides[4];
+  uint32_t box[5], element_strides[5];
+  int interleave, swizzle, l2_promotion, fill;
+} kf_tiling;
+
+typedef struct {
+  unsigned grid[3], block[3], cluster[3];
+} kf_geometry;
+
+bool kf_encode(kf_call *call, kf_tensor_map *map, const kf_tiling *tiling);
+bool kf_launch(kf_call *call, const kf_geometry *geometry, void **arguments);
+
+static inline int64_t kf_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t kf_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t kf_floordiv(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+static inline int64_t kf_floormod(int64_t a, int64_t b) { return a - kf_floordiv(a, b) * b; }
+
+#endif

@@ -1,0 +1,134 @@
+"""Linking: one op's objects, its generated tables and the fixed launcher become one library."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelforge.compiler import toolchain
+from kernelforge.compiler.digest import digest, source_digest
+from kernelforge.compiler.objects import ObjectPlan
+from kernelforge.compiler.tree import Box, Tree
+from kernelforge.keys import Options, Variant
+from kernelforge.ops.declaration import Kernel, Op
+from kernelforge.signature import ITEM_BYTES, Signature, Tensor
+from kernelforge.store.cache import Object
+from kernelforge.targets import Target
+
+_LAUNCHER = Path(__file__).parent / "launcher"
+_DLPACK_CODES = {"int32": 0, "int64": 0, "float16": 2, "float32": 2, "bfloat16": 4}
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+
+
+class Route(NamedTuple):
+    """The kernels that a call in a bucket tries, in order."""
+
+    bucket: Variant
+    kernels: tuple[Kernel, ...]
+
+
+class LinkPlan(NamedTuple):
+    op: Op
+    target: Target
+    objects: Sequence[ObjectPlan]
+    #: Where buckets overlap, the first wins.
+    routes: Sequence[Route]
+
+    def kernel_indices(self) -> dict[Kernel, int]:
+        """Where each kernel is in the library's table. Of two copies in different objects, the last is used."""
+        return {kernel: index for index, kernel in enumerate(k for plan in self.objects for k in plan.kernels)}
+
+    def key(self) -> str:
+        launcher = {name: data.decode() for name, data in _launcher_files(self.target).items()}
+        tools = toolchain.link_versions(), toolchain.LINK_FLAGS
+        return digest([plan.key for plan in self.objects], self.routes, launcher, source_digest(__name__), tools)
+
+
+def link(plan: LinkPlan, objects: Sequence[Object]) -> bytes:
+    suffix = "cubin" if plan.target.is_cuda else "o"
+    binaries = {f"object{index:06}.{suffix}": item.binary for index, item in enumerate(objects)}
+    tables = _tables(plan, objects, list(binaries) if plan.target.is_cuda else [])
+    return toolchain.link_library({**_launcher_files(plan.target), **binaries, "tables.c": tables.encode()})
+
+
+def _launcher_files(target: Target) -> dict[str, bytes]:
+    names = ["kf.h", "call.c", "overlap.c", *(["driver.h", "cuda.c"] if target.is_cuda else ["cpu.c"])]
+    return {name: (_LAUNCHER / name).read_bytes() for name in names}
+
+
+def _braces(values: Iterable[object]) -> str:
+    return "{" + (", ".join(map(str, values)) or "0") + "}"
+
+
+def _array(declaration: str, rows: Iterable[object]) -> str:
+    return f"static const {declaration}[] = {{\n" + ("".join(f"  {row},\n" for row in rows) or "  0\n") + "};"
+
+
+def _tensor(signature: Signature, tensor: Tensor) -> str:
+    dims = _braces([dim.name for dim in signature.dims].index(name) for name in tensor.dims)
+    bits = ITEM_BYTES[tensor.dtype] * 8
+    return _braces([_DLPACK_CODES[tensor.dtype], bits, len(tensor.dims), int(tensor.folded), dims])
+
+
+def _dispatch_tables(plan: LinkPlan) -> list[str]:
+    signature, indices = plan.op.signature, plan.kernel_indices()
+    flat: list[int] = []
+    starts: dict[tuple[Kernel, ...], int] = {}
+    boxes: dict[tuple[str, Options], list[Box]] = {}
+    for bucket, kernels in plan.routes:
+        if kernels not in starts:
+            starts[kernels] = len(flat)
+            flat += [*(indices[kernel] for kernel in kernels), -1]
+        box = Box(tuple(span for _, span in bucket.dims), starts[kernels])
+        boxes.setdefault((bucket.dtype, bucket.options), []).append(box)
+
+    tree = Tree()
+    forms = [
+        _braces([_braces(_tensor(signature, t) for t in tensors), *tree.add(boxes.get((dtype, options), []))])
+        for dtype, options, tensors in signature.forms
+    ]
+    edges = map(_braces, tree.edges)
+    return [_array("kf_form forms", forms), _array("kf_edge edges", edges), _array("int32_t routes", flat)]
+
+
+def _embed(index: int, filename: str) -> str:
+    assembly = rf".pushsection .rodata\n.balign 64\nkf_object{index}:\n.incbin \"{filename}\"\n.popsection"
+    return f'__asm__("{assembly}");\nextern const unsigned char kf_object{index}[] __attribute__((visibility("hidden")));'
+
+
+def _tables(plan: LinkPlan, objects: Sequence[Object], cubins: Sequence[str]) -> str:
+    signature = plan.op.signature
+    entries = [(index, entry) for index, item in enumerate(objects) for entry in item.kernels]
+    kernels = [
+        '{{"{symbol}", {0}, {waits:d}, {shared_bytes}, refusal_{symbol}, run_{symbol}}}'.format(index, **entry)
+        for index, entry in entries
+    ]
+    limits = {
+        "KF_MAX_TENSORS": len(signature.tensors),
+        "KF_MAX_SCALARS": len(signature.scalars),
+        "KF_MAX_DIMS": len(signature.dims),
+        "KF_MAX_RANK": max(len(tensor.dims) + tensor.folded for form in signature.forms for tensor in form.tensors),
+    }
+    fields: Mapping[str, object] = {
+        "device_type": _DLPACK_CUDA if plan.target.is_cuda else _DLPACK_CPU,
+        "cuda_version": toolchain.oldest_driver(plan.target),
+        "inputs": len(signature.inputs),
+        "tensors": len(signature.tensors),
+        "scalars": len(signature.scalars),
+        "dims": len(signature.dims),
+        "out_may_be": sum(1 << signature.inputs.index(name) for name in signature.out_may_be),
+        "form_count": len(signature.forms),
+        "kernel_count": len(kernels),
+        "object_count": len(cubins),
+        **{name: name for name in ("forms", "edges", "routes", "kernels", "objects")},
+    }
+    parts = [
+        '#include "kf.h"',
+        *(f'_Static_assert({used} <= {name}, "the op is over the limit {name}");' for name, used in limits.items()),
+        *(_embed(index, filename) for index, filename in enumerate(cubins)),
+        *(entry["glue"] for _, entry in entries),
+        *_dispatch_tables(plan),
+        _array("kf_kernel kernels", kernels),
+        _array("unsigned char *const objects", (f"kf_object{index}" for index in range(len(cubins)))),
+        f"const kf_library kf_tables = {_braces(f'.{name} = {value}' for name, value in fields.items())};",
+    ]
+    return "\n".join(parts) + "\n"

@@ -1,0 +1,127 @@
+"""Finding and running nvcc and g++."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from kernelforge.errors import BuildError
+from kernelforge.targets import Target
+
+_INSTALL = "install it with `pip install 'kernelforge-aot[compiler]'`"
+# No -lineinfo: it embeds a temporary path, and makes cubins four times the size.
+NVCC_FLAGS = ("--cubin", "-O3", "-std=c++20", "-w")
+# No contraction, so that results do not depend on whether the CPU has fused multiply-add.
+CPU_FLAGS = ("-c", "-O3", "-std=c++17", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-fvisibility=hidden")
+LINK_FLAGS = ("-shared", "-O2", "-fPIC", "-fvisibility=hidden", "-s", "-Wl,--as-needed,--build-id=none")
+# These would change the output without changing its key.
+_IGNORED_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "LD_RUN_PATH")
+
+
+def package_folder(module: str) -> Path:
+    spec = importlib.util.find_spec(module)
+    if spec is None or spec.origin is None:
+        raise BuildError(f"building needs {module}, which is not installed; {_INSTALL}")
+    return Path(spec.origin).parent
+
+
+@functools.cache
+def package_version(module: str, distribution: str) -> str:
+    package_folder(module)
+    return importlib.metadata.version(distribution)
+
+
+def nvcc() -> str:
+    """The nvcc of the `compiler` extra comes first, since that is the one that kernels are tested with."""
+    homes = [os.path.join(folder, "nvidia", "cu13") for folder in sys.path if folder]
+    homes += filter(None, [os.environ.get("CUDA_HOME")])
+    path = os.pathsep.join([*(os.path.join(home, "bin") for home in homes), os.environ.get("PATH", "")])
+    if found := shutil.which("nvcc", path=path):
+        return os.path.abspath(found)
+    raise BuildError(f"a CUDA target needs nvcc, which is not in site-packages, CUDA_HOME or PATH; {_INSTALL}")
+
+
+def cxx() -> str:
+    if found := shutil.which("g++"):
+        return os.path.abspath(found)
+    raise BuildError("building needs g++, which is not on PATH; install it with the system's package manager")
+
+
+@functools.cache
+def _version(tool: str) -> str:
+    text = _run([tool, "--version"], None)
+    found = re.search(r"\bV(\d+\.\d+\.\d+)", text)
+    return found[1] if found else text.partition("\n")[0]
+
+
+def compile_versions(target: Target) -> dict[str, str]:
+    """The tools that shape an object."""
+    compiler = {"nvcc": _version(nvcc())} if target.is_cuda else {"g++": _version(cxx()), "machine": platform.machine()}
+    return {"tilelang": package_version("tilelang", "tilelang"), **compiler}
+
+
+def link_versions() -> dict[str, str]:
+    """The tools that shape a library."""
+    tvm_ffi = package_version("tvm_ffi", "apache-tvm-ffi")
+    return {"g++": _version(cxx()), "machine": platform.machine(), "libc": platform.libc_ver()[1], "tvm-ffi": tvm_ffi}
+
+
+def oldest_driver(target: Target) -> int:
+    """As the driver states its version. A cubin loads on any driver of its major version of CUDA, or a later one."""
+    return int(_version(nvcc()).partition(".")[0]) * 1000 if target.is_cuda else 0
+
+
+def compile_flags(target: Target) -> list[str]:
+    if not target.is_cuda:
+        return list(CPU_FLAGS)
+    return [*NVCC_FLAGS, "-gencode", f"arch={target.name.replace('sm', 'compute')},code={target.name}"]
+
+
+def compile_object(target: Target, source: str) -> bytes:
+    # Includes go through a link, so that no path of this machine reaches the output or nvcc's own shell.
+    includes = ["-Itilelang/src", "-Itilelang/3rdparty/cutlass/include"]
+    tool, name = (nvcc(), "kernels.cu") if target.is_cuda else (cxx(), "kernels.cc")
+    return _produce([tool, *compile_flags(target), *includes, name], {name: source.encode()}, "tilelang")
+
+
+def link_library(files: Mapping[str, bytes]) -> bytes:
+    """Compile the .c files among these and link them with the .o files. The others are there to be included."""
+    sources, objects = ([name for name in sorted(files) if name.endswith(suffix)] for suffix in (".c", ".o"))
+    # g++ forgets the language after each .c file.
+    as_c = [word for name in sources for word in ("-x", "c", name)]
+    command = [cxx(), *LINK_FLAGS, "-Itvm_ffi/include", *as_c, "-x", "none", *objects]
+    return _produce([*command, "-ldl", "-lpthread"], files, "tvm_ffi")
+
+
+def _produce(command: Sequence[str], files: Mapping[str, bytes], headers: str) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory(prefix="kernelforge-") as name:
+            folder = Path(name)
+            (folder / headers).symlink_to(package_folder(headers))
+            for filename, data in files.items():
+                (folder / filename).write_bytes(data)
+            _run([*command, "-o", "output"], folder)
+            return (folder / "output").read_bytes()
+    except OSError as error:
+        raise BuildError(f"cannot compile in {tempfile.gettempdir()}: {error.strerror}") from None
+
+
+def _run(command: Sequence[str], folder: Path | None) -> str:
+    environment = {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
+    environment |= {"LC_ALL": "C", "TMPDIR": "."}
+    try:
+        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        log = (done.stdout + done.stderr).strip()[:6000]
+        raise BuildError(f"{os.path.basename(command[0])} exited with status {done.returncode}:\n{log}")
+    return done.stdout

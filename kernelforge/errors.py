@@ -1,0 +1,52 @@
+"""The errors that kernelforge raises, and the wording that they share."""
+
+from collections.abc import Iterable
+
+
+class KernelForgeError(Exception):
+    """Base of every error that kernelforge raises on purpose."""
+
+
+class KernelMissError(KernelForgeError):
+    """A valid call that no kernel was built for."""
+
+
+class ArgumentError(KernelForgeError):
+    """An invalid call."""
+
+
+class CacheError(KernelForgeError):
+    """A cache that is missing, damaged, of a newer format, or built for another device or driver."""
+
+
+class SpecError(KernelForgeError):
+    """A spec that cannot be read, or asks for something that does not exist."""
+
+
+class BuildError(KernelForgeError):
+    """A missing tool, or a kernel that did not compile or that no config computes correctly."""
+
+
+class LaunchError(KernelForgeError):
+    """The CUDA driver refused to load or launch a kernel."""
+
+
+def unknown_name(owner: str, kind: str, name: str, known: Iterable[str]) -> str:
+    """Say that `owner` has no `kind` called `name`, with the nearest valid name and all the others."""
+    import difflib
+
+    names = list(known)
+    nearest = difflib.get_close_matches(name.lower()[:100], names, n=1, cutoff=0.4)
+    hint = f' (did you mean "{nearest[0]}"?)' if nearest else ""
+    return f"{owner} has no {kind} {quote(name)}{hint}; it has {', '.join(names) or 'none'}"
+
+
+def quote(text: str) -> str:
+    """Quote a user's text for a message: short, and with control characters spelled out."""
+    shown = text if len(text) <= 80 else text[:77] + "..."
+    return '"' + printable(shown) + '"'
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would hide or act on."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,1 @@
+"""Elementwise ops of two tensors."""

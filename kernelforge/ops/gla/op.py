@@ -1,0 +1,80 @@
+import math
+from collections.abc import Mapping
+
+from kernelforge.keys import Config, Key
+from kernelforge.ops.declaration import Op
+from kernelforge.signature import ITEM_BYTES, Dim, Tensor
+from kernelforge.targets import Target
+
+_MOST_STEPS = 8  # state vectors that a thread holds in registers at once
+
+
+def _state_dtype(dtype: str, options: Mapping[str, str]) -> str:
+    return "float32" if options.get("state_dtype") == "float32" else dtype
+
+
+def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
+    keys = Tensor(dtype, ("batch", "heads", "dim_k"))
+    values = Tensor(dtype, ("batch", "heads", "dim_v"))
+    state = Tensor(_state_dtype(dtype, options), ("batch", "heads", "dim_k", "dim_v"))
+    return {"q": keys, "k": keys, "v": values, "gk": keys, "state": state, "o": values, "new_state": state}
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _tiling(strategy: str, key: Key, lanes: int, block_v: int, threads: int) -> Config:
+    """Fit a wanted tile to the head: no wider than it or than a warp, and with no more threads than it has vectors."""
+    across = min(_power_of_two(min(block_v, key.size("dim_v"))) // lanes, 32)
+    threads = max(32, min(threads, across * _power_of_two(key.size("dim_k"))))
+    steps = min(math.ceil(key.size("dim_k") / (threads // across)), _MOST_STEPS)
+    return Config.of(strategy, lanes=lanes, across=across, threads=threads, steps=steps)
+
+
+def _streaming(key: Key, block_v: int, threads: int) -> Config:
+    widest = 16 // ITEM_BYTES[_state_dtype(key.dtype, dict(key.options))]
+    return _tiling("streaming", key, math.gcd(widest, key.size("dim_v")), block_v, threads)
+
+
+def _portable(key: Key, block_v: int) -> Config:
+    return Config.of("portable", block_v=min(block_v, key.size("dim_v")))
+
+
+def _configs(family: Key, target: Target) -> list[Config]:
+    if not target.is_cuda:
+        return sorted({_portable(family, block_v) for block_v in (32, 128)})
+    tiles = [(block_v, threads) for block_v in (16, 32, 64, 128) for threads in (128, 256, 512, 1024)]
+    return sorted({_streaming(family, block_v, threads) for block_v, threads in tiles})
+
+
+def _default(key: Key, target: Target) -> Config:
+    if not target.is_cuda:
+        return _portable(key, 128)
+    # With few heads in flight, narrow tiles spread the work over more multiprocessors.
+    return _streaming(key, 32 if key.size("batch") * key.size("heads") < 256 else 128, 256)
+
+
+def _view_configs(family: Key, target: Target) -> list[Config]:
+    return [_tiling("strided", family, 1, 32, 256)] if target.is_cuda else []
+
+
+OPS = [
+    Op(
+        name="gla_decode",
+        summary="One decode step of gated linear attention. A scale of None or at most 0 means dim_k ** -0.5.",
+        package=__package__,
+        dims=(Dim("batch", ranged=True), Dim("heads"), Dim("dim_k"), Dim("dim_v")),
+        options={"state_dtype": ("same", "float32")},
+        inputs=("q", "k", "v", "gk", "state"),
+        scalars=("scale",),
+        outputs=("o", "new_state"),
+        tensors=_tensors,
+        strategies=("streaming", "portable"),
+        configs=_configs,
+        default=_default,
+        view_configs=_view_configs,
+        # For each element of the state: the decay, the outer product, their sum, and the product with q.
+        flops=lambda key: 5 * math.prod(size for _, size in key.dims),
+    )
+]

@@ -1,0 +1,49 @@
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelforge.keys import Key
+from kernelforge.ops.reference import Peer, Reference, compiled_peer, normal
+
+
+def gla_decode(
+    q: Tensor, k: Tensor, v: Tensor, gk: Tensor, state: Tensor, *, scale: float | None = None
+) -> tuple[Tensor, Tensor]:
+    if scale is None or scale <= 0:
+        scale = q.shape[-1] ** -0.5
+    wide = torch.promote_types(state.dtype, torch.float32)
+    new_state = gk.to(wide).exp()[..., None] * state.to(wide) + k.to(wide)[..., None] * v.to(wide)[..., None, :]
+    o = scale * (q.to(wide)[..., None] * new_state).sum(-2)
+    return o.to(q.dtype), new_state.to(state.dtype)
+
+
+def _inputs(key: Key, generator: torch.Generator) -> tuple[Tensor, ...]:
+    batch, heads, dim_k, dim_v = (size for _, size in key.dims)
+    q, k, v = (normal((batch, heads, dim), key.dtype, generator, std=0.1) for dim in (dim_k, dim_k, dim_v))
+    gk = torch.empty_like(q).uniform_(-1, 0, generator=generator)
+    state_dtype = dict(key.options).get("state_dtype", key.dtype)
+    return q, k, v, gk, normal((batch, heads, dim_k, dim_v), state_dtype, generator, std=0.1)
+
+
+def flash_linear_attention() -> Callable[..., Any]:
+    """Its recurrent kernel on a sequence of one token. The state that it returns is float32 for every dtype."""
+    from fla.ops.gla import fused_recurrent_gla
+
+    def step(q: Tensor, k: Tensor, v: Tensor, gk: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        o, new_state = fused_recurrent_gla(
+            q[:, None], k[:, None], v[:, None], gk=gk[:, None], initial_state=state, output_final_state=True
+        )
+        return o[:, 0], new_state
+
+    return step
+
+
+REFERENCES = {
+    "gla_decode": Reference(
+        gla_decode,
+        _inputs,
+        peers=(compiled_peer(gla_decode), Peer("flash-linear-attention", "fla", flash_linear_attention)),
+    )
+}

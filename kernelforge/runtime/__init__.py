@@ -1,0 +1,1 @@
+"""What a server imports. It never compiles, downloads or writes."""

@@ -1,0 +1,48 @@
+"""Mapping a library into the process. This is the first step that may initialise CUDA, so it waits for a call."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kernelforge.errors import CacheError
+
+# The first argument of a native call, as in the launcher's call.c.
+PDL = 1
+DRY_RUN = 2
+
+
+def pinned(kernel: int) -> int:
+    """The mode bits that run one kernel of a library, whatever dispatch would pick."""
+    return (kernel + 1) << 8
+
+
+class Native(NamedTuple):
+    """A library's entry points. Each returns None, or text that starts with the kind of failure."""
+
+    call: Callable[..., str | None]
+    preload: Callable[[int], str | None]
+
+
+_mapped: dict[bytes, Native] = {}
+_mapping = threading.Lock()
+
+
+def map_library(name: str, binary: bytes) -> Native:
+    """Map bytes that have passed their checksum. They come from memory, so the cache's files no longer matter."""
+    import tvm_ffi
+
+    with _mapping:
+        if binary not in _mapped:
+            try:
+                # The descriptor stays open: the dynamic loader knows a library by its path, so that must not be reused.
+                descriptor = os.memfd_create(name)
+                with open(descriptor, "wb", closefd=False) as file:
+                    file.write(binary)
+                library = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+            except OSError as error:
+                raise CacheError(f"cannot load {name} on this machine: {error}") from None
+            addresses = (ctypes.cast(library[f"__tvm_ffi_{entry}"], ctypes.c_void_p).value for entry in Native._fields)
+            _mapped[binary] = Native(*map(tvm_ffi.Function.__from_extern_c__, addresses))
+        return _mapped[binary]

@@ -1,0 +1,103 @@
+"""An op's call as plain data. A release carries it, so the runtime needs none of the op's code."""
+
+import keyword
+from typing import NamedTuple
+
+from kernelforge.keys import Json, Key, Options
+
+ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
+
+
+class Dim(NamedTuple):
+    """A named dimension. A ranged one is a run-time value, and may be a range in a spec; the others are compiled in."""
+
+    name: str
+    ranged: bool = False
+
+
+class Tensor(NamedTuple):
+    """The dtype and dimensions of one tensor.
+
+    With `folded`, the first dimension stands for any number of leading ones, and its size is their product.
+    All folded tensors of a call have the same leading dimensions. A kernel sees them as two, (outer, inner),
+    so that a slice of a wider buffer needs no copy.
+    """
+
+    dtype: str
+    dims: tuple[str, ...]
+    folded: bool = False
+
+
+class Form(NamedTuple):
+    """The tensors of a call, inputs then outputs, for one dtype and one choice of options."""
+
+    dtype: str
+    options: Options
+    tensors: tuple[Tensor, ...]
+
+
+class Signature(NamedTuple):
+    op: str
+    summary: str
+    dims: tuple[Dim, ...]
+    inputs: tuple[str, ...]
+    scalars: tuple[str, ...]  # keyword numbers; they default to None, which reaches the kernel as 0
+    outputs: tuple[str, ...]
+    takes_out: bool  # the caller may supply the only output
+    out_may_be: tuple[str, ...]  # the inputs that `out` may be, exactly
+    forms: tuple[Form, ...]
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        return self.inputs + self.outputs
+
+    @property
+    def parameters(self) -> str:
+        """The parameter list, as Python source."""
+        keywords = [f"{name}=None" for name in (*self.scalars, *["out"] * self.takes_out)]
+        return ", ".join([*self.inputs, *(["*", *keywords] if keywords else [])])
+
+    def form(self, dtype: str, options: Options) -> Form:
+        return next(form for form in self.forms if (form.dtype, form.options) == (dtype, options))
+
+    def family(self, key: Key) -> Key:
+        """The part of a key that is compiled in. Keys of one family can share kernels."""
+        fixed = tuple(item for item, dim in zip(key.dims, self.dims, strict=True) if not dim.ranged)
+        return key._replace(dims=fixed)
+
+    def check_names(self) -> None:
+        """These names go into generated Python and C, so they must be plain identifiers."""
+        for name in (self.op, *self.tensors, *self.scalars, *(dim.name for dim in self.dims)):
+            if not (name.isascii() and name.isidentifier()) or name.startswith("_") or keyword.iskeyword(name):
+                raise ValueError(f"{name!r} is not a valid name in an op's signature")
+
+    def to_json(self) -> Json:
+        forms = [
+            {"dtype": form.dtype, "options": dict(form.options), "tensors": [t._asdict() for t in form.tensors]}
+            for form in self.forms
+        ]
+        return {**self._asdict(), "dims": [dim._asdict() for dim in self.dims], "forms": forms}
+
+    @staticmethod
+    def from_json(data: Json) -> "Signature":
+        forms = tuple(
+            Form(
+                form["dtype"],
+                tuple(form["options"].items()),
+                tuple(Tensor(t["dtype"], tuple(t["dims"]), t["folded"]) for t in form["tensors"]),
+            )
+            for form in data["forms"]
+        )
+        signature = Signature(
+            op=data["op"],
+            summary=data["summary"],
+            dims=tuple(Dim(**dim) for dim in data["dims"]),
+            inputs=tuple(data["inputs"]),
+            scalars=tuple(data["scalars"]),
+            outputs=tuple(data["outputs"]),
+            takes_out=data["takes_out"],
+            out_may_be=tuple(data["out_may_be"]),
+            forms=forms,
+        )
+        signature.check_names()
+        return signature

@@ -1,0 +1,107 @@
+"""From a YAML file to a validated spec."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelforge.errors import quote
+from kernelforge.keys import Options, Span, Variant
+from kernelforge.ops import known_ops
+from kernelforge.ops.declaration import Op
+from kernelforge.signature import Dim
+from kernelforge.spec.model import Request, Spec, tuning_points
+from kernelforge.spec.nodes import Node, read_yaml
+from kernelforge.targets import TARGETS
+
+VERSION = "1"
+MAX_VARIANTS = 20_000
+MAX_BUCKETS = 1_000_000
+MAX_SIZE = 1 << 40
+
+_KERNEL_KEYS = ("op", "dtypes", "shapes", "options", "strategies", "tune_at")
+
+
+def read_spec(path: Path) -> Spec:
+    root = read_yaml(path)
+    fields = root.fields("a spec", "key", ("version", "name", "targets", "kernels"), required=["kernels"])
+    if "version" in fields and (version := fields["version"].text("version", "a number")) != VERSION:
+        raise fields["version"].error(f"this kernelforge reads specs of version {VERSION}, not {quote(version)}")
+    name = fields["name"].text("name") if "name" in fields else path.stem
+    targets = fields["targets"].names("kernelforge", "target", TARGETS) if "targets" in fields else ()
+
+    requests: list[Request] = []
+    buckets = 0
+    for entry in fields["kernels"].items("kernels"):
+        for request in _requests(entry, MAX_VARIANTS - len(requests)):
+            requests.append(request)
+            buckets += request.bucket_count
+            if buckets > MAX_BUCKETS:
+                raise entry.error(f"over the limit of {MAX_BUCKETS:,} tuning points a spec; name fewer in tune_at")
+    return Spec(name, str(path), targets, tuple(sorted(set(requests))))
+
+
+def _requests(entry: Node, room: int) -> Iterator[Request]:
+    fields = entry.fields("a kernel entry", "key", _KERNEL_KEYS, required=("op", "dtypes", "shapes"))
+    for name in fields["op"].names("kernelforge", "op", known_ops()):
+        op = known_ops()[name]
+        dtypes = fields["dtypes"].names(name, "dtype", op.dtypes)
+        options = _options(op, fields.get("options"))
+        strategies = fields["strategies"].names(name, "strategy", op.strategies) if "strategies" in fields else ()
+        tune_at = _tune_at(op, fields.get("tune_at"))
+        dim_names = [dim.name for dim in op.dims]
+        for shape in fields["shapes"].items("shapes"):
+            given = shape.fields(name, "dimension", dim_names, required=dim_names)
+            axes = [_spans(op, dim, given[dim.name]) for dim in op.dims]
+            room -= len(dtypes) * len(options) * math.prod(map(len, axes))
+            if room < 0:
+                raise shape.error(f"over the limit of {MAX_VARIANTS:,} variants a spec")
+            for spans in itertools.product(*axes):
+                dims = tuple(zip(dim_names, spans, strict=True))
+                points = tuple(tuning_points(span, tune_at.get(dim)) for dim, span in dims)
+                for dtype, chosen in itertools.product(dtypes, options):
+                    yield Request(Variant(name, dtype, chosen, dims), tuple(sorted(strategies)), points)
+
+
+def _options(op: Op, node: Node | None) -> list[Options]:
+    given = node.fields(op.name, "option", op.options) if node else {}
+    values = [value.names(f"{op.name}'s {name}", "value", op.options[name]) for name, value in given.items()]
+    return [op.key_options(dict(zip(given, chosen, strict=True))) for chosen in itertools.product(*values)]
+
+
+def _tune_at(op: Op, node: Node | None) -> dict[str, tuple[int, ...]]:
+    ranged = [dim.name for dim in op.dims if dim.ranged]
+    given = node.fields(op.name, "ranged dimension", ranged) if node else {}
+    return {
+        name: tuple(_size(item, name, item.text(name, "an integer"), "an integer") for item in value.items(name))
+        for name, value in given.items()
+    }
+
+
+def _spans(op: Op, dim: Dim, node: Node) -> list[Span]:
+    wanted = "an integer or a range such as 1..64" if dim.ranged else "an integer"
+    spans = {}
+    for item in node.items(dim.name):
+        text = item.text(dim.name, wanted)
+        lo, dots, hi = text.partition("..")
+        span = Span(_size(item, dim.name, lo.strip(), wanted), _size(item, dim.name, hi.strip() if dots else lo, wanted))
+        if span.lo > span.hi:
+            raise item.error(f"the range {quote(text)} is reversed (did you mean {span.hi}..{span.lo}?)")
+        if span.lo < span.hi and not dim.ranged:
+            raise item.error(f"{op.name}'s {dim.name} is compiled in, so it cannot be a range; list its values")
+        spans[span] = None
+    return list(spans)
+
+
+def _size(node: Node, name: str, text: str, wanted: str) -> int:
+    if not re.fullmatch(r"[0-9]+(_[0-9]+)*", text):
+        raise node.error(f"{name} must be {wanted}, not {quote(node.text(name))}")
+    digits = text.replace("_", "")
+    if not digits.strip("0"):
+        raise node.error(f"{name} must be at least 1; an empty tensor needs no kernel")
+    if digits.startswith("0"):
+        raise node.error(f"{name} is {quote(text)}, which YAML may read as octal; drop the leading zero")
+    if len(digits) > 20 or int(digits) > MAX_SIZE:
+        raise node.error(f"{name} is {quote(text)}, over the limit of 2**40 a dimension")
+    return int(digits)

@@ -1,0 +1,1 @@
+"""The cache on disk. Nothing here knows an op or a compiler."""

@@ -1,0 +1,13 @@
+version: 1
+kernels:
+  - op: gla_decode
+    dtypes: [float16, bfloat16, float32]
+    shapes:
+      - {batch: 1..256, heads: 32, dim_k: 128, dim_v: 128}
+    tune_at: {batch: [1, 8, 16, 32, 64, 256]}
+  - op: gla_decode
+    dtypes: [float16, bfloat16, float32]
+    shapes:
+      - {batch: 1..8, heads: [4, 8, 32], dim_k: 64, dim_v: 64}
+      - {batch: 1..8, heads: 4, dim_k: 128, dim_v: 128}
+    tune_at: {batch: [1, 8]}
