@@ -51,7 +51,9 @@ class _Scope:
         elif kind in ("IntImm", "FloatImm"):
             return repr(node.value + 0)
         elif kind == "Cast":
-            return self.c(node.value) if "int" in str(node.value.dtype) and "int" in str(node.dtype) else self.cast(node)
+            return (
+                self.c(node.value) if "int" in str(node.value.dtype) and "int" in str(node.dtype) else self.cast(node)
+            )
         elif kind in _INFIX:
             return f"({self.c(node.a)} {_INFIX[kind]} {self.c(node.b)})"
         elif kind in _PREFIX and "int" in str(node.dtype):

@@ -92,7 +92,9 @@ def _dispatch_tables(plan: LinkPlan) -> list[str]:
 
 def _embed(index: int, filename: str) -> str:
     assembly = rf".pushsection .rodata\n.balign 64\nkf_object{index}:\n.incbin \"{filename}\"\n.popsection"
-    return f'__asm__("{assembly}");\nextern const unsigned char kf_object{index}[] __attribute__((visibility("hidden")));'
+    return (
+        f'__asm__("{assembly}");\nextern const unsigned char kf_object{index}[] __attribute__((visibility("hidden")));'
+    )
 
 
 def _tables(plan: LinkPlan, objects: Sequence[Object], cubins: Sequence[str]) -> str:

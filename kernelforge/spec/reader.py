@@ -85,7 +85,9 @@ def _spans(op: Op, dim: Dim, node: Node) -> list[Span]:
     for item in node.items(dim.name):
         text = item.text(dim.name, wanted)
         lo, dots, hi = text.partition("..")
-        span = Span(_size(item, dim.name, lo.strip(), wanted), _size(item, dim.name, hi.strip() if dots else lo, wanted))
+        span = Span(
+            _size(item, dim.name, lo.strip(), wanted), _size(item, dim.name, hi.strip() if dots else lo, wanted)
+        )
         if span.lo > span.hi:
             raise item.error(f"the range {quote(text)} is reversed (did you mean {span.hi}..{span.lo}?)")
         if span.lo < span.hi and not dim.ranged:

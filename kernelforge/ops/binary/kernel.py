@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, assume_multiples, size, strided, wide
+from kernelforge.ops.dsl import Expr, PrimFunc, assume_aligned, assume_multiples, size, strided, wide
 
 if TYPE_CHECKING:
     from kernelforge.ops.declaration import Kernel

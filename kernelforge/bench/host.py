@@ -1,0 +1,53 @@
+"""What an eager call costs the host: checks, allocation, dispatch and the launch."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelforge.keys import Key
+from kernelforge.ops.declaration import Op
+from kernelforge.tuner.timing import Sample, medians
+
+# Few enough that the driver's queue of launches never fills, which would make the host wait for the GPU.
+_CALLS = 200
+_ROUNDS = 41
+
+
+class HostTime(NamedTuple):
+    key: Key
+    #: "allocating" or "out=".
+    call: str
+    microseconds: float
+    torch_microseconds: float
+
+
+def measure_host(op: Op, served: Callable[..., Any], key: Key, device: torch.device) -> list[HostTime]:
+    """On a CPU this includes the kernel itself, which runs before the call returns."""
+    reference = op.reference()
+    inputs = reference.inputs(key, torch.Generator(device).manual_seed(0))
+    calls, rounds = (_CALLS, _ROUNDS) if device.type == "cuda" else (3, 5)
+    forms = {"allocating": {}, **({"out=": {"out": served(*inputs)}} if op.takes_out else {})}
+    functions = {"ours": served, "torch": reference.compute}
+    samples = {
+        (call, name): _sample(function, inputs, keywords, calls)
+        for call, keywords in forms.items()
+        for name, function in functions.items()
+    }
+    times = medians(samples, rounds)
+    return [HostTime(key, call, times[call, "ours"], times[call, "torch"]) for call in forms]
+
+
+def _sample(
+    function: Callable[..., Any], inputs: Sequence[torch.Tensor], keywords: dict[str, Any], calls: int
+) -> Sample:
+    def sample() -> float:
+        if inputs[0].is_cuda:
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function(*inputs, **keywords)
+        return (time.perf_counter() - start) * 1e6 / calls
+
+    return sample

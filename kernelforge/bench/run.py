@@ -1,0 +1,161 @@
+"""A benchmark: each tuning point of some specs, with every rival timed in the same rounds."""
+
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kernelforge.bench.ceilings import Ceilings, measure_ceilings
+from kernelforge.bench.host import HostTime, measure_host
+from kernelforge.compiler.build import Builder
+from kernelforge.compiler.choose import Chooser, candidates
+from kernelforge.compiler.plan import by_priority
+from kernelforge.errors import BuildError
+from kernelforge.keys import Key
+from kernelforge.ops import known_ops
+from kernelforge.ops.declaration import Kernel, Op
+from kernelforge.ops.reference import Peer
+from kernelforge.runtime.arguments import allocate
+from kernelforge.runtime.kernels import Kernels
+from kernelforge.spec import Spec
+from kernelforge.store.release import Choice, Release, Served
+from kernelforge.tuner.check import Case, WrongResultError, as_tuple
+from kernelforge.tuner.device import Device
+from kernelforge.tuner.timing import Rival, Stopwatch
+from kernelforge.tuner.trials import Trials, build_trials
+
+_ROUNDS = 21
+Function = Callable[..., Any]
+
+
+class Row(NamedTuple):
+    """One key. Times are microseconds a call."""
+
+    key: Key
+    choice: Choice
+    flops: int
+    bytes_moved: int
+    microseconds: float
+    #: None on targets that have no PDL.
+    without_pdl: float | None
+    #: Each strategy's best config. Empty where the target has only one.
+    strategies: dict[str, float]
+    #: The torch reference, and each peer that ran.
+    peers: dict[str, float]
+
+
+class Results(NamedTuple):
+    device: Device
+    ceilings: Ceilings
+    rows: list[Row]
+    host: list[HostTime]
+    #: For each op, the peers that did not run, and why.
+    absent: dict[str, dict[str, str]]
+
+
+def benchmark(
+    builder: Builder, specs: Sequence[Spec], device: Device, points: Mapping[Key, tuple[str, ...]]
+) -> Results:
+    """Measure `points`, each with its allowed strategies. This compiles what it needs, but publishes nothing."""
+    planned = builder.plan([(spec, device.target) for spec in specs])
+    ops = [known_ops()[name] for name in sorted({key.op for key in points})]
+    contents = {op: by_priority(planned[op.name, device.target.name]) for op in ops}
+    libraries = builder.libraries({(op.name, device.target.name): served for op, served in contents.items()})
+    release = Release("unpublished", tuple(libraries))
+    loaded = {pdl: Kernels(builder.cache, release, pdl=pdl) for pdl in {True, not device.target.has_pdl}}
+
+    choosers = {op.name: Chooser(builder.cache, op, device.target, builder.models) for op in ops}
+    strategies = {key: _by_strategy(key, allowed, choosers[key.op], device) for key, allowed in points.items()}
+    kernels = {op: [k for key in points if key.op == op.name for k in strategies[key].values()] for op in ops}
+    trials = build_trials(builder, device.target, {op: group for op, group in kernels.items() if group})
+
+    rows, host = [], []
+    absent = {op.name: _absent_peers(op, device) for op in ops}
+    for op in ops:
+        keys = sorted(key for key in points if key.op == op.name)
+        served = {pdl: getattr(each, op.name) for pdl, each in loaded.items()}
+        with builder.progress.task(f"measuring {op.name}", len(keys)) as advance:
+            host += measure_host(op, served[True], min(keys, key=op.bytes_moved), device.torch)
+            for key in keys:
+                ours = {("served", "pdl" if pdl else "no pdl"): function for pdl, function in served.items()}
+                ours |= {("strategy", name): _pinned(trials[op], key, k) for name, k in strategies[key].items()}
+                rows.append(_measure(op, key, _choice(contents[op], key), ours, device, absent[op.name]))
+                advance()
+    return Results(device, measure_ceilings(device.torch), rows, host, absent)
+
+
+def _by_strategy(key: Key, allowed: tuple[str, ...], chooser: Chooser, device: Device) -> dict[str, Kernel]:
+    op = known_ops()[key.op]
+    family = op.signature.family(key)
+    names = sorted({config.strategy for config in candidates(op, family, device.target, allowed)})
+    if len(names) == 1:
+        return {}
+    return {name: Kernel(family, chooser.choose(key, (name,)).config, device.target) for name in names}
+
+
+def _choice(served: Sequence[Served], key: Key) -> Choice:
+    return next(
+        bucket.choice
+        for item in served
+        if (item.variant.dtype, item.variant.options) == (key.dtype, key.options)
+        for bucket in item.buckets
+        if all(span.holds(size) for span, (_, size) in zip(bucket.spans, key.dims, strict=True))
+    )
+
+
+def _pinned(trials: Trials, key: Key, kernel: Kernel) -> Function:
+    launch = trials.launcher(kernel)
+
+    def call(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        outputs = allocate(trials.op.signature, key, inputs)
+        launch(inputs, outputs)
+        return outputs
+
+    return call
+
+
+def _absent_peers(op: Op, device: Device) -> dict[str, str]:
+    def reason(peer: Peer) -> str:
+        if importlib.util.find_spec(peer.module) is None:
+            return f"not installed (it needs {peer.module})"
+        return "" if device.target.is_cuda else "runs only on a GPU"
+
+    return {peer.name: why for peer in op.reference().peers if (why := reason(peer))}
+
+
+def _measure(
+    op: Op, key: Key, choice: Choice, ours: Mapping[tuple[str, str], Function], device: Device, absent: dict[str, str]
+) -> Row:
+    case = Case(op, key, device.torch)
+    for (_, name), function in ours.items():
+        try:
+            case.error_of(as_tuple(function(*case.inputs)))
+        except WrongResultError as error:
+            raise BuildError(f"{op.name} {key} ({name}) is wrong, so it was not timed: {error}") from None
+
+    functions = {**ours, ("peer", "torch"): op.reference().compute}
+    for peer in op.reference().peers:
+        if peer.name not in absent:
+            try:
+                function = peer.make()
+                function(*case.inputs)
+                functions["peer", peer.name] = function
+            except Exception as error:
+                cause = str(error).strip().partition("\n")[0]
+                absent[peer.name] = f"failed at {key}, and was left out from there on: {type(error).__name__}: {cause}"
+    del case
+
+    stopwatch = Stopwatch(device.torch, op.bytes_moved(key))
+    sets = stopwatch.input_sets(op, key)
+
+    def rival(function: Function) -> Rival:
+        return lambda index: function(*sets[index])
+
+    times = stopwatch.measure({name: rival(function) for name, function in functions.items()}, _ROUNDS)
+    if device.target.is_cuda:
+        # The memory of a graph that is gone stays reserved until this.
+        torch.cuda.empty_cache()
+    strategies, peers = ({name: t for (of, name), t in times.items() if of == kind} for kind in ("strategy", "peer"))
+    served, without_pdl = times["served", "pdl"], times.get(("served", "no pdl"))
+    return Row(key, choice, op.flops(key), op.bytes_moved(key), served, without_pdl, strategies, peers)

@@ -1,0 +1,42 @@
+"""The command line. It parses and prints; a command's module is imported only when it is wanted."""
+
+import importlib
+from typing import Any
+
+import click
+
+from kernelforge.errors import KernelForgeError, SpecError
+
+_MODULES = {
+    "build": "building",
+    "tune": "building",
+    "bench": "benchmarking",
+    "check": "listing",
+    "ops": "listing",
+    "ls": "listing",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KernelForgeError as error:
+            is_spec = isinstance(error, SpecError)
+            click.echo(str(error) if is_spec else f"error: {error}", err=True)
+            ctx.exit(2 if is_spec else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="kernelforge-aot")
+def main() -> None:
+    """Compile and tune GPU kernels ahead of time, from YAML specs."""

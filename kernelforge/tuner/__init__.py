@@ -1,0 +1,1 @@
+"""Tuning: check each config against the reference, time the correct ones, and record the winners."""

@@ -1,0 +1,60 @@
+"""Comparing every element of a kernel's outputs with the reference in float64."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kernelforge.keys import Key
+from kernelforge.ops.declaration import Op
+from kernelforge.runtime.arguments import allocate
+from kernelforge.tuner.trials import Launch
+
+# What float32 arithmetic may lose where terms cancel, as a share of the output's root mean square.
+ARITHMETIC_SLACK = 3e-5
+
+
+class WrongResultError(Exception):
+    """Says which elements are wrong."""
+
+
+def as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
+    return (result,) if isinstance(result, torch.Tensor) else tuple(result)
+
+
+def in_float64(op: Op, inputs: Sequence[torch.Tensor], **scalars: float | None) -> tuple[torch.Tensor, ...]:
+    widened = [tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs]
+    return as_tuple(op.reference().compute(*widened, **scalars))
+
+
+def compare(name: str, got: torch.Tensor, want: torch.Tensor) -> float:
+    """The largest error as a share of the tolerance: one unit in the last place, and the arithmetic's slack."""
+    limits = torch.finfo(got.dtype)
+    floor = ARITHMETIC_SLACK * float(want.norm()) / want.numel() ** 0.5 + limits.smallest_normal * limits.eps
+    share = (got - want).abs_().div_(want.abs().mul_(limits.eps).add_(floor))
+    if (worst := float(share.max())) <= 1:
+        return worst
+    wrong = ~(share <= 1)
+    first = tuple(int(index) for index in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))
+    raise WrongResultError(
+        f"{int(wrong.sum()):,} of {wrong.numel():,} elements of {name} are wrong;"
+        f" {name}{list(first)} is {float(got[first]):.6g}, not {float(want[first]):.6g}"
+    )
+
+
+class Case:
+    """An op's inputs at one key, and what must come of them."""
+
+    def __init__(self, op: Op, key: Key, device: torch.device) -> None:
+        self._op, self.key = op, key
+        self.inputs = op.reference().inputs(key, torch.Generator(device).manual_seed(0))
+        self._wanted = in_float64(op, self.inputs)
+
+    def error_of(self, outputs: Sequence[torch.Tensor]) -> float:
+        return max(compare(*each) for each in zip(self._op.outputs, outputs, self._wanted, strict=True))
+
+    def check(self, launch: Launch) -> float:
+        """Outputs start as NaN, so that an element which is never written cannot pass."""
+        outputs = [output.fill_(torch.nan) for output in allocate(self._op.signature, self.key, self.inputs)]
+        launch(self.inputs, outputs)
+        return self.error_of(outputs)

@@ -1,0 +1,34 @@
+"""The device that tuning and benchmarks run on."""
+
+from typing import NamedTuple
+
+import torch
+
+from kernelforge.compiler import toolchain
+from kernelforge.errors import BuildError
+from kernelforge.runtime.dispatch import capability_of
+from kernelforge.targets import CPU, Target, best_target
+
+
+class Device(NamedTuple):
+    torch: torch.device
+    model: str
+    target: Target
+
+    def versions(self) -> dict[str, str]:
+        return {**toolchain.compile_versions(self.target), "torch": str(torch.__version__)}
+
+
+def find_device(target: Target | None = None) -> Device:
+    """The device that runs a target. By default that is the current GPU, or else the CPU."""
+    if target == CPU or (target is None and not torch.cuda.is_available()):
+        return Device(torch.device("cpu"), "cpu", CPU)
+    if target and not torch.cuda.is_available():
+        raise BuildError(f"measuring {target.name} needs a GPU, and torch finds none; try --target cpu")
+    device = torch.device("cuda", torch.cuda.current_device())
+    model, capability = torch.cuda.get_device_name(device), capability_of(device)
+    chosen = target or best_target(capability)
+    if chosen is None or not chosen.runs_on(capability):
+        wanted = target.name if target else "any of kernelforge's targets"
+        raise BuildError(f"this GPU ({model}, sm_{capability[0]}{capability[1]}) cannot run {wanted}")
+    return Device(device, model, chosen)

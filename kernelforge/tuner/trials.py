@@ -1,0 +1,42 @@
+"""Running a chosen config: the same machine code as a release has, through the same launcher."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from kernelforge.compiler.build import Builder
+from kernelforge.compiler.link import LinkPlan
+from kernelforge.compiler.objects import plan_objects
+from kernelforge.errors import LaunchError
+from kernelforge.ops.declaration import Kernel, Op
+from kernelforge.runtime.native import PDL, Native, map_library, pinned
+from kernelforge.targets import Target
+
+#: Takes an op's inputs and its outputs.
+Launch = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
+
+
+class Trials(NamedTuple):
+    """A library that holds candidates and has no routes."""
+
+    op: Op
+    native: Native
+    indices: Mapping[Kernel, int]
+
+    def launcher(self, kernel: Kernel, *, pdl: bool = True) -> Launch:
+        mode, scalars = pinned(self.indices[kernel]) | (PDL if pdl else 0), [None] * len(self.op.scalars)
+
+        def launch(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
+            if failure := self.native.call(mode, *inputs, *outputs, *scalars):
+                raise LaunchError(f"{kernel} did not run: {failure}")
+
+        return launch
+
+
+def build_trials(builder: Builder, target: Target, kernels: Mapping[Op, Iterable[Kernel]]) -> dict[Op, Trials]:
+    plans = [LinkPlan(op, target, plan_objects(op, [group]), []) for op, group in kernels.items()]
+    return {
+        plan.op: Trials(plan.op, map_library(f"{plan.op.name}-trials", binary), plan.kernel_indices())
+        for plan, binary in zip(plans, builder.link(plans), strict=True)
+    }
