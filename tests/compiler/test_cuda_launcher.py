@@ -1,0 +1,195 @@
+"""The launcher of sm_90a libraries, against a stand-in for the driver."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import tvm_ffi
+
+from kernelforge import CacheError, LaunchError
+from kernelforge.ops import known_ops
+from kernelforge.runtime.dispatch import Dispatcher
+from kernelforge.runtime.native import DRY_RUN, PDL
+from kernelforge.store.cache import Cache
+from tests.helpers import add_entry, build, write_spec
+from tests.sample_ops.op import OPS as SAMPLE_OPS
+from tests.stand_in.driver import Driver, compile_driver, on_gpu
+
+WAITS = {"right": 32, "waits_late": 64, "waits_in_a_branch": 96}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("launcher")
+    entries = [
+        add_entry(4096, "1..64", "float16"),
+        add_entry(4096, "9..12", "float16") + ", strategies: direct",
+        add_entry(1000, f"1..{2**40}", "float16") + ", tune_at: {rows: 1}",
+        "op: gla_decode, dtypes: bfloat16, shapes: {batch: 1..4, heads: 2, dim_k: 64, dim_v: 64}",
+        "op: widen, dtypes: float16, shapes: {rows: 1..1000, cols: 64}",
+        *(f"op: twice, dtypes: float32, strategies: {s}, shapes: {{rows: 1, cols: {n}}}" for s, n in WAITS.items()),
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        for op in SAMPLE_OPS:
+            patch.setitem(known_ops(), op.name, op)
+        build(folder, write_spec(folder, "launches", *entries), target="sm_90a")
+    cache = Cache(folder)
+    binaries = {library.op: cache.read_library(library) for library in cache.current().libraries}
+    return cache.current(), binaries, compile_driver(folder)
+
+
+@pytest.fixture
+def driver(built, tmp_path):
+    return Driver(built[2], tmp_path)
+
+
+@pytest.fixture
+def call(built, driver):
+    def native_call(op, *values, mode=PDL, device=0):
+        arguments = [on_gpu(value, device) if isinstance(value, torch.Tensor) else value for value in values]
+        return driver.attach(built[1][op]).call(mode, *arguments)
+
+    return native_call
+
+
+def halves(rows, cols=4096):
+    return [torch.empty(rows, cols, dtype=torch.float16) for _ in range(3)]
+
+
+def low_word(tensor):
+    return tensor.data_ptr() % 2**32
+
+
+def test_a_launch_covers_the_tensors_on_the_current_stream(call, driver):
+    tensors = halves(33, 1000)
+    driver.set("argument_count", 6)
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), 777):
+        assert call("add", *tensors) is None
+    (launch,) = driver.launches
+    assert launch["kernel"].startswith("add_float16_explicit_parallel")
+    assert (launch["grid"], launch["block"], launch["stream"], launch["pdl"]) == ([17, 1, 1], [256, 1, 1], 777, 1)
+    assert sorted(launch["arguments"]) == sorted([1, 33, 1000, *map(low_word, tensors)])
+
+
+def test_the_variant_with_the_fewest_keys_wins(call, driver):
+    for rows in (8, 9, 12, 13):
+        call("add", *halves(rows))
+    assert ["direct" in launch["kernel"] for launch in driver.launches] == [False, True, True, False]
+
+
+def test_a_view_takes_the_first_kernel_that_allows_it(call, driver):
+    _, b, y = halves(4, 1000)
+    buffer = halves(4, 1008)[0]
+    for a in (buffer[:, 8:], buffer[:, 1:1001], buffer.flatten()[1:4001].view(4, 1000)):
+        assert call("add", a, b, y) is None
+    assert all("strided" in launch["kernel"] for launch in driver.launches)
+    # 500 vectors, and then 4,000 single elements.
+    assert [launch["grid"][0] for launch in driver.launches] == [2, 16, 16]
+
+
+def test_scalars_and_shared_memory_reach_the_kernel(call, driver):
+    q, k, v, gk, o = torch.empty(5, 3, 2, 64, dtype=torch.bfloat16)
+    state, new_state = torch.empty(2, 3, 2, 64, 64, dtype=torch.bfloat16)
+    driver.set("argument_count", 19)
+    assert call("gla_decode", q, k, v, gk, state, o, new_state, 0.75) is None
+    (launch,) = driver.launches
+    assert torch.tensor(0.75).view(torch.int32).item() in launch["arguments"]
+    assert launch["shared"] == driver.calls("cuFuncSetAttribute")[0]["shared"] > 0
+
+
+def test_tma_descriptors_and_clusters(call, driver):
+    x, y = torch.empty(300, 128, dtype=torch.float16)[:, 64:], torch.empty(300, 64)
+    driver.set("argument_count", 4)
+    assert call("widen", x, y, device=2) is None
+    (descriptor,), (launch,) = driver.calls("cuTensorMapEncodeTiled"), driver.launches
+    assert (descriptor["shape"], descriptor["strides"], descriptor["box"]) == ([64, 300], [256], [64, 64])
+    assert (descriptor["address"], descriptor["is_float16"], descriptor["aligned"]) == (x.data_ptr(), 1, 1)
+    assert (launch["grid"], launch["cluster"], launch["pdl"]) == ([6, 1, 1], [2, 1, 1], 1)
+    assert sorted(launch["arguments"]) == sorted([0x7E57, low_word(y), 300, 52])
+
+
+def test_what_tma_cannot_take_is_refused(call, driver):
+    y = torch.empty(4, 64)
+    for x in (torch.empty(4, 65, dtype=torch.float16)[:, :64], torch.empty(4, 72, dtype=torch.float16)[:, 1:65]):
+        assert call("widen", x, y).startswith("layout 0 ")
+    assert not driver.launches
+
+
+def test_a_grid_over_the_limit_is_refused(call, driver):
+    rows = 2**34
+    a = torch.empty(1000, dtype=torch.float16).expand(rows, 1000)
+    y = torch.empty(0, dtype=torch.float16).set_(torch._C._construct_storage_from_data_pointer(2**50, a.device, 2**50))
+    assert call("add", a, a, y[: rows * 1000].view(rows, 1000)).endswith("<= 2147483647")
+    assert not driver.launches
+
+
+@pytest.mark.parametrize("strategy", WAITS)
+def test_pdl_is_asked_for_only_where_every_path_waits_first(call, driver, strategy):
+    for mode in (PDL, 0):
+        assert call("twice", *torch.empty(2, 1, WAITS[strategy]), mode=mode) is None
+    assert ["pdl" in launch for launch in driver.launches] == [strategy == "right", False]
+
+
+def test_empty_missed_and_invalid_calls_never_open_the_driver(call, driver):
+    assert call("add", *halves(0)) is None
+    assert call("add", *halves(65)) == "miss"
+    a, b, y = halves(1)
+    assert call("add", on_gpu(a, 0), on_gpu(b, 1), on_gpu(y, 0)) == "invalid"
+    assert call("add", a, b) == "invalid"
+    assert driver.calls() == []
+
+
+def test_a_dry_run_launches_nothing(call, driver):
+    assert call("add", *halves(1), mode=DRY_RUN) is None
+    assert not driver.launches
+
+
+def test_each_device_gets_its_own_context_and_the_callers_is_restored(call, driver):
+    driver.library.set_context(100)
+    for device in (0, 1, 1, 0):
+        assert call("add", *halves(1), device=device) is None
+        assert driver.library.get_context() == 100
+    assert [launch["context"] for launch in driver.launches] == [100, 101, 101, 100]
+    assert [(load["context"], load["is_elf"]) for load in driver.calls("cuModuleLoadData")] == [(100, 1), (101, 1)]
+
+
+def test_after_preload_a_call_only_launches(built, call, driver):
+    driver.library.set_context(100)
+    assert driver.attach(built[1]["add"]).preload(0) is None
+    before = len(driver.calls())
+    for rows in (1, 10):
+        call("add", *halves(rows))
+    assert [each["call"] for each in driver.calls()[before:]] == ["cuLaunchKernelEx"] * 2
+
+
+def test_a_new_thread_has_its_device_made_current(call, driver):
+    driver.library.set_context(100)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(call, "add", *halves(1)).result() is None
+        assert pool.submit(driver.library.get_context).result() == 0
+    assert driver.launches[0]["context"] == 100
+
+
+def raise_for(built, failure):
+    a, b, y = halves(1)
+    Dispatcher(known_ops()["add"].signature, built[0], {}).fail(failure, {"a": a, "b": b}, [y])
+
+
+@pytest.mark.parametrize(
+    "function", ["cuInit", "cuDevicePrimaryCtxRetain", "cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernelEx"]
+)
+def test_a_driver_failure_is_named_and_the_next_call_recovers(built, call, driver, function):
+    driver.fail(function)
+    with pytest.raises(LaunchError, match=f"add: {function} failed with CUDA_ERROR_OUT_OF_MEMORY"):
+        raise_for(built, call("add", *halves(1)))
+    assert driver.library.get_context() == 0
+    driver.fail("")
+    assert call("add", *halves(1)) is None
+    assert len(driver.launches) == 1
+
+
+def test_an_old_driver_is_refused_with_both_versions(built, call, driver):
+    driver.set("version", 12080)
+    with pytest.raises(CacheError, match=r"built with CUDA 13, and this driver supports up to CUDA 12\.8"):
+        raise_for(built, call("add", *halves(1)))
+    assert driver.calls() == []

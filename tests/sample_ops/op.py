@@ -1,0 +1,30 @@
+"""Ops for tests. `twice` has a strategy for each way to be wrong, and `widen` uses TMA and clusters."""
+
+from kernelforge.keys import Config
+from kernelforge.ops.declaration import Op
+from kernelforge.signature import Dim, Tensor
+
+TWICE = ("right", "skips_a_row", "wrong_on_odd_rows", "slow", "waits_late", "waits_in_a_branch", "greedy", "bad_source")
+
+
+def declare(name, strategies, x_dtype):
+    configs = [Config.of(strategy) for strategy in strategies]
+    return Op(
+        name=name,
+        summary="An op for tests.",
+        package=__package__,
+        dims=(Dim("rows", ranged=True), Dim("cols")),
+        dtypes=(x_dtype,),
+        inputs=("x",),
+        outputs=("y",),
+        takes_out=True,
+        tensors=lambda dtype, _: {"x": Tensor(dtype, ("rows", "cols")), "y": Tensor("float32", ("rows", "cols"))},
+        strategies=tuple(strategies),
+        configs=lambda family, target: configs,
+        default=lambda key, target: configs[0],
+        view_configs=lambda family, target: [],
+        flops=lambda key: key.size("rows") * key.size("cols"),
+    )
+
+
+OPS = [declare("twice", TWICE, "float32"), declare("widen", ["tma"], "float16")]

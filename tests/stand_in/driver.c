@@ -1,0 +1,97 @@
+/* A stand-in for the CUDA driver that runs nothing and records each call as a line of JSON.
+   It is compiled against NVIDIA's own header, so it also checks the launcher's statement of the ABI. */
+#include <cuda.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+int version = 13000;
+char failing[64];      /* the function that fails */
+int argument_count;    /* how many of a launch's arguments to record */
+char journal[1 << 20];
+
+static __thread CUcontext contexts[8];
+static __thread int depth;
+
+static void note(const char *format, ...) {
+  va_list values;
+  va_start(values, format);
+  size_t used = strlen(journal);
+  vsnprintf(journal + used, sizeof journal - used, format, values);
+  va_end(values);
+}
+
+#define BEGIN                                                       \
+  if (!strcmp(failing, __func__)) return CUDA_ERROR_OUT_OF_MEMORY; \
+  note("{\"call\": \"%s\", \"context\": %ld", __func__, (long)contexts[depth])
+#define END return note("}\n"), CUDA_SUCCESS
+#define LIST(name, values, count)                                                  \
+  note(", \"%s\": [", name);                                                       \
+  for (int i = 0; i < (int)(count); i++) note("%s%lu", i ? ", " : "", (unsigned long)(values)[i]); \
+  note("]")
+
+void set_context(long context) { contexts[depth] = (CUcontext)context; }
+long get_context(void) { return (long)contexts[depth]; }
+
+CUresult cuDriverGetVersion(int *out) { return *out = version, CUDA_SUCCESS; }
+CUresult cuGetErrorName(CUresult error, const char **out) { return *out = "CUDA_ERROR_OUT_OF_MEMORY", CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext *out) { return *out = contexts[depth], CUDA_SUCCESS; }
+CUresult cuInit(unsigned flags) { BEGIN; END; }
+CUresult cuDeviceGet(CUdevice *out, int index) { BEGIN; *out = index; END; }
+CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) { BEGIN; *out = (CUcontext)(100L + device); END; }
+CUresult cuCtxPushCurrent(CUcontext context) { BEGIN; contexts[++depth] = context; END; }
+CUresult cuCtxPopCurrent(CUcontext *out) { BEGIN; *out = contexts[depth--]; END; }
+
+CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute attribute, CUdevice device) {
+  BEGIN;
+  *out = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 50 + device : -1;
+  END;
+}
+
+CUresult cuModuleLoadData(CUmodule *out, const void *image) {
+  BEGIN;
+  note(", \"is_elf\": %d", !memcmp(image, "\177ELF", 4));
+  *out = (CUmodule)image;
+  END;
+}
+
+CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name) { BEGIN; *out = (CUfunction)name; END; }
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  BEGIN;
+  if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) note(", \"shared\": %d", value);
+  END;
+}
+
+CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
+                                const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  BEGIN;
+  note(", \"is_float16\": %d, \"address\": %lu", type == CU_TENSOR_MAP_DATA_TYPE_FLOAT16, (unsigned long)address);
+  note(", \"aligned\": %d", (unsigned long)map % 64 == 0);
+  LIST("shape", shape, rank);
+  LIST("strides", strides, rank - 1);
+  LIST("box", box, rank);
+  map->opaque[0] = 0x7E57;
+  END;
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **arguments, void **extra) {
+  BEGIN;
+  unsigned grid[] = {c->gridDimX, c->gridDimY, c->gridDimZ}, block[] = {c->blockDimX, c->blockDimY, c->blockDimZ};
+  note(", \"kernel\": \"%s\", \"stream\": %ld, \"shared\": %u", (char *)function, (long)c->hStream, c->sharedMemBytes);
+  LIST("grid", grid, 3);
+  LIST("block", block, 3);
+  for (const CUlaunchAttribute *a = c->attrs; a < c->attrs + c->numAttrs; a++) {
+    if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
+      note(", \"pdl\": %d", a->value.programmaticStreamSerializationAllowed);
+    if (a->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+      note(", \"cluster\": [%u, %u, %u]", a->value.clusterDim.x, a->value.clusterDim.y, a->value.clusterDim.z);
+  }
+  /* Every argument has at least four bytes. */
+  unsigned low_words[32];
+  for (int i = 0; i < argument_count; i++) memcpy(&low_words[i], arguments[i], 4);
+  LIST("arguments", low_words, argument_count);
+  END;
+}
