@@ -17,10 +17,10 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         kernels.preload(device)
-    except kernelforge.CacheError as error:
+    except kernelforge.CacheError as reason:
         if device == "cpu":
             raise
-        print(f"Using the cpu: {error}")
+        print(f"Using the cpu: {reason}")
         device = "cpu"
 
     torch.manual_seed(0)

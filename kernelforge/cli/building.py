@@ -32,7 +32,7 @@ _DROPPED_SHOWN = 20
 @click.option(
     "--target",
     "targets",
-    type=options.TargetName(),
+    type=options.target,
     multiple=True,
     help=f"Repeatable: {', '.join(TARGETS)}. Default: the spec's, else the GPU present, else cpu.",
 )

@@ -12,13 +12,10 @@ from kernelforge.targets import TARGETS, Target
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-class TargetName(click.ParamType):
-    name = "target"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Target:
-        if value not in TARGETS:
-            self.fail(unknown_name("kernelforge", "target", str(value), TARGETS), param, ctx)
-        return TARGETS[value]
+def target(name: str) -> Target:
+    if name not in TARGETS:
+        raise click.BadParameter(unknown_name("kernelforge", "target", name, TARGETS))
+    return TARGETS[name]
 
 
 def common(command: Command) -> Command:
@@ -37,5 +34,5 @@ jobs = click.option(
     "-j", "--jobs", type=click.IntRange(1), metavar="N", help="Compiler processes. Default: one a core."
 )
 device_target = click.option(
-    "--target", type=TargetName(), help="What to measure. Default: the specs' target, else the GPU present, else cpu."
+    "--target", type=target, help="What to measure. Default: the specs' target, else the GPU present, else cpu."
 )

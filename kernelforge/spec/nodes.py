@@ -36,7 +36,7 @@ class Node(NamedTuple):
         if self.raw.tag == _TAG + "null" or not self.raw.value:
             raise self.error(f"{what} is empty; it must be {wanted}")
         if not isinstance(self.raw, kind):
-            found = {yaml.MappingNode: "a mapping", yaml.SequenceNode: "a list"}.get(type(self.raw))
+            found = {"MappingNode": "a mapping", "SequenceNode": "a list"}.get(type(self.raw).__name__)
             raise self.error(f"{what} must be {wanted}, not {found or quote(self.raw.value)}")
 
     def text(self, what: str, wanted: str = "a name") -> str:
@@ -125,4 +125,5 @@ def _check_depth(name: str, data: bytes) -> None:
     for event in yaml.parse(data, Loader=_LOADER):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            raise SpecError(f"{name}:{event.start_mark.line + 1}: over the nesting limit of {MAX_DEPTH}")
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise SpecError(f"{name}:{line}: over the nesting limit of {MAX_DEPTH}")

@@ -81,7 +81,7 @@ def _tune_at(op: Op, node: Node | None) -> dict[str, tuple[int, ...]]:
 
 def _spans(op: Op, dim: Dim, node: Node) -> list[Span]:
     wanted = "an integer or a range such as 1..64" if dim.ranged else "an integer"
-    spans = {}
+    spans: dict[Span, None] = {}
     for item in node.items(dim.name):
         text = item.text(dim.name, wanted)
         lo, dots, hi = text.partition("..")
