@@ -6,6 +6,8 @@ from typing import NamedTuple
 from kernelforge.keys import Json, Key, Options
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
+#: Attributes of a loaded release that are not ops.
+RESERVED_NAMES = ("info", "misses", "preload", "release", "supports")
 
 
 class Dim(NamedTuple):
@@ -70,6 +72,8 @@ class Signature(NamedTuple):
         for name in (self.op, *self.tensors, *self.scalars, *(dim.name for dim in self.dims)):
             if not (name.isascii() and name.isidentifier()) or name.startswith("_") or keyword.iskeyword(name):
                 raise ValueError(f"{name!r} is not a valid name in an op's signature")
+        if self.op in RESERVED_NAMES:
+            raise ValueError(f"{self.op!r} is reserved, and cannot name an op")
 
     def to_json(self) -> Json:
         forms = [

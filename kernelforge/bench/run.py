@@ -1,7 +1,7 @@
 """A benchmark: each tuning point of some specs, with every rival timed in the same rounds."""
 
 import importlib.util
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from kernelforge.runtime.arguments import allocate
 from kernelforge.runtime.kernels import Kernels
 from kernelforge.spec import Spec
 from kernelforge.store.release import Choice, Release, Served
-from kernelforge.tuner.check import Case, WrongResultError, as_tuple
+from kernelforge.tuner.check import Case, WrongResultError
 from kernelforge.tuner.device import Device
 from kernelforge.tuner.timing import Rival, Stopwatch
 from kernelforge.tuner.trials import Trials, build_trials
@@ -67,8 +67,12 @@ def benchmark(
 
     choosers = {op.name: Chooser(builder.cache, op, device.target, builder.models) for op in ops}
     strategies = {key: _by_strategy(key, allowed, choosers[key.op], device) for key, allowed in points.items()}
-    kernels = {op: [k for key in points if key.op == op.name for k in strategies[key].values()] for op in ops}
-    trials = build_trials(builder, device.target, {op: group for op, group in kernels.items() if group})
+    choices = {key: _choice(contents[known_ops()[key.op]], key) for key in points}
+    kernels: dict[Op, set[Kernel]] = {op: set() for op in ops}
+    checked = {key: {_kernel(key, choices[key], device), *strategies[key].values()} for key in points}
+    for key, group in checked.items():
+        kernels[known_ops()[key.op]] |= group
+    trials = build_trials(builder, device.target, kernels)
 
     rows, host = [], []
     absent = {op.name: _absent_peers(op, device) for op in ops}
@@ -76,13 +80,28 @@ def benchmark(
         keys = sorted(key for key in points if key.op == op.name)
         served = {pdl: getattr(each, op.name) for pdl, each in loaded.items()}
         with builder.progress.task(f"measuring {op.name}", len(keys)) as advance:
-            host += measure_host(op, served[True], min(keys, key=op.bytes_moved), device.torch)
             for key in keys:
                 ours = {("served", "pdl" if pdl else "no pdl"): function for pdl, function in served.items()}
                 ours |= {("strategy", name): _pinned(trials[op], key, k) for name, k in strategies[key].items()}
-                rows.append(_measure(op, key, _choice(contents[op], key), ours, device, absent[op.name]))
+                with device.measuring(key):
+                    _check(trials[op], key, checked[key], device)
+                    rows.append(_measure(op, key, choices[key], ours, device, absent[op.name]))
                 advance()
+        host += measure_host(op, served[True], min(keys, key=op.bytes_moved), device.torch)
     return Results(device, measure_ceilings(device.torch), rows, host, absent)
+
+
+def _kernel(key: Key, choice: Choice, device: Device) -> Kernel:
+    return Kernel(known_ops()[key.op].signature.family(key), choice.config, device.target)
+
+
+def _check(trials: Trials, key: Key, kernels: Iterable[Kernel], device: Device) -> None:
+    case = Case(trials.op, key, device.torch)
+    for kernel in sorted(kernels):
+        try:
+            case.check(trials.launcher(kernel))
+        except WrongResultError as error:
+            raise BuildError(f"{kernel.config} is wrong at {key.op} {key}, so nothing was timed: {error}") from None
 
 
 def _by_strategy(key: Key, allowed: tuple[str, ...], chooser: Chooser, device: Device) -> dict[str, Kernel]:
@@ -91,7 +110,7 @@ def _by_strategy(key: Key, allowed: tuple[str, ...], chooser: Chooser, device: D
     names = sorted({config.strategy for config in candidates(op, family, device.target, allowed)})
     if len(names) == 1:
         return {}
-    return {name: Kernel(family, chooser.choose(key, (name,)).config, device.target) for name in names}
+    return {name: _kernel(key, chooser.choose(key, (name,)), device) for name in names}
 
 
 def _choice(served: Sequence[Served], key: Key) -> Choice:
@@ -127,27 +146,18 @@ def _absent_peers(op: Op, device: Device) -> dict[str, str]:
 def _measure(
     op: Op, key: Key, choice: Choice, ours: Mapping[tuple[str, str], Function], device: Device, absent: dict[str, str]
 ) -> Row:
-    case = Case(op, key, device.torch)
-    for (_, name), function in ours.items():
-        try:
-            case.error_of(as_tuple(function(*case.inputs)))
-        except WrongResultError as error:
-            raise BuildError(f"{op.name} {key} ({name}) is wrong, so it was not timed: {error}") from None
-
+    stopwatch = Stopwatch(device.torch, op.bytes_moved(key))
+    sets = stopwatch.input_sets(op, key)
     functions = {**ours, ("peer", "torch"): op.reference().compute}
     for peer in op.reference().peers:
         if peer.name not in absent:
             try:
                 function = peer.make()
-                function(*case.inputs)
+                function(*sets[0])
                 functions["peer", peer.name] = function
             except Exception as error:
                 cause = str(error).strip().partition("\n")[0]
                 absent[peer.name] = f"failed at {key}, and was left out from there on: {type(error).__name__}: {cause}"
-    del case
-
-    stopwatch = Stopwatch(device.torch, op.bytes_moved(key))
-    sets = stopwatch.input_sets(op, key)
 
     def rival(function: Function) -> Rival:
         return lambda index: function(*sets[index])

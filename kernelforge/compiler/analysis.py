@@ -8,6 +8,7 @@ from tilelang import tvm
 
 tirx = tvm.tirx
 Node = Any
+_PREFETCH = "tl.prefetch_l2"
 
 
 def nodes(root: Node, *kinds: type) -> list[Node]:
@@ -31,7 +32,11 @@ def item_bytes(dtype: Any) -> int:
 def alignment(function: Node, pointer: Node) -> int:
     """The alignment that a pointer needs: that of its widest access, or 16 bytes where an intrinsic takes it."""
     widths = [1]
-    for node in nodes(function.body, tirx.BufferLoad, tirx.BufferStore, tirx.Call):
+    accesses = nodes(function.body, tirx.BufferLoad, tirx.BufferStore, tirx.Call)
+    prefetched = [node.args[0] for node in accesses if callee(node) == _PREFETCH]
+    for node in accesses:
+        if any(map(node.same_as, prefetched)):
+            continue
         if isinstance(node, tirx.Call):
             takes_address = "address_of" in callee(node) or "access_ptr" in callee(node)
             for argument in node.args:
@@ -86,6 +91,14 @@ def waits_first(function: Node) -> bool:
             # A descriptor is a kernel parameter, which no earlier kernel writes.
             if callee(statement.value) == "tl.prefetch_tma_descriptor":
                 return _Path.QUIET
+            # A prefetch gives the kernel no value, and L2 stays coherent with the earlier kernel's later writes.
+            if callee(statement.value) == _PREFETCH:
+                indices = statement.value.args[0].args[0].indices
+                return _Path.UNSAFE if any(map(touches, indices)) else _Path.QUIET
+        if isinstance(statement, tirx.For):
+            # The loop may run no times, so a wait inside it does not count.
+            unsafe = touches(statement.min) or touches(statement.extent) or follow(statement.body) == _Path.UNSAFE
+            return _Path.UNSAFE if unsafe else _Path.QUIET
         return _Path.UNSAFE if touches(statement) else _Path.QUIET
 
     return follow(function.body) == _Path.WAITED

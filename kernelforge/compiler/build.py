@@ -8,12 +8,12 @@ from kernelforge.compiler.choose import Chooser
 from kernelforge.compiler.link import LinkPlan, link
 from kernelforge.compiler.objects import compile_objects
 from kernelforge.compiler.plan import by_priority, carry_over, plan_library, plan_request
-from kernelforge.errors import BuildError, CacheError
+from kernelforge.errors import BuildError
 from kernelforge.ops import known_ops
 from kernelforge.progress import SILENT, Progress
 from kernelforge.spec import Spec
-from kernelforge.store.cache import Cache, NewerFormatError
-from kernelforge.store.files import checksum
+from kernelforge.store.cache import Cache
+from kernelforge.store.files import DamagedError, checksum
 from kernelforge.store.release import Library, Release, Served
 from kernelforge.targets import TARGETS, Target
 
@@ -106,9 +106,7 @@ class Builder:
         for generation in generations:
             try:
                 return highest, self.cache.release_at(generation).libraries, generation == highest
-            except NewerFormatError:
-                raise
-            except CacheError as error:
+            except DamagedError as error:
                 self.progress.notice(f"{error}, from the release before; build again any spec that only it held")
         return highest, (), False
 

@@ -21,7 +21,7 @@ _INSTALL = "install it with `pip install 'kernelforge-aot[compiler]'`"
 NVCC_FLAGS = ("--cubin", "-O3", "-std=c++20", "-w")
 # No contraction, so that results do not depend on whether the CPU has fused multiply-add.
 CPU_FLAGS = ("-c", "-O3", "-std=c++17", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-fvisibility=hidden")
-LINK_FLAGS = ("-shared", "-O2", "-fPIC", "-fvisibility=hidden", "-s", "-Wl,--as-needed,--build-id=none")
+LINK_FLAGS = ("-shared", "-O2", "-fPIC", "-fvisibility=hidden", "-s", "-Wl,--as-needed,--build-id=none,-z,defs")
 # These would change the output without changing its key.
 _IGNORED_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "LD_RUN_PATH")
 
@@ -98,7 +98,7 @@ def link_library(files: Mapping[str, bytes]) -> bytes:
     # g++ forgets the language after each .c file.
     as_c = [word for name in sources for word in ("-x", "c", name)]
     command = [cxx(), *LINK_FLAGS, "-Itvm_ffi/include", *as_c, "-x", "none", *objects]
-    return _produce([*command, "-ldl", "-lpthread"], files, "tvm_ffi")
+    return _produce([*command, "-Ltvm_ffi/lib", "-ltvm_ffi", "-ldl", "-lpthread"], files, "tvm_ffi")
 
 
 def _produce(command: Sequence[str], files: Mapping[str, bytes], headers: str) -> bytes:

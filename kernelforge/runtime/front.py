@@ -37,7 +37,9 @@ def _source(signature: Signature, bumps_version: bool) -> str:
 
     likes = [_like(signature, output) for output in signature.outputs]
     if all(likes):
-        allocation = f"{outputs} = " + ", ".join(f"_empty_like({like}, memory_format=_contiguous)" for like in likes)
+        # Parsing the keyword costs torch more than asking whether it is needed.
+        empty = "_empty_like({0}) if {0}.is_contiguous() else _empty_like({0}, memory_format=_contiguous)"
+        allocation = f"{outputs} = " + ", ".join(map(empty.format, likes))
     else:
         allocation = f"{outputs}, = _allocate(_signature, _bind(_signature, {arguments})[0], ({inputs},))"
     steps = [_check(signature, name) for name in signature.inputs]

@@ -108,6 +108,9 @@ def read_yaml(path: Path) -> Node:
         root = yaml.compose(data, Loader=_LOADER)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        # The scanner reads ahead, and may reach a limit of its own before the events reach ours.
+        if "nesting depth" in str(error.problem):
+            raise _too_deep(name, line) from None
         cause = ", ".join(filter(None, (error.context, error.problem)))
         hint = " (indent with spaces, not tabs)" if re.search(rb"(?m)^ *\t", data) else ""
         raise SpecError(f"{name}:{line}: not valid YAML: {printable(cause)}{hint}") from None
@@ -125,5 +128,8 @@ def _check_depth(name: str, data: bytes) -> None:
     for event in yaml.parse(data, Loader=_LOADER):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            line = event.start_mark.line + 1 if event.start_mark else 1
-            raise SpecError(f"{name}:{line}: over the nesting limit of {MAX_DEPTH}")
+            raise _too_deep(name, event.start_mark.line + 1 if event.start_mark else 1)
+
+
+def _too_deep(name: str, line: int) -> SpecError:
+    return SpecError(f"{name}:{line}: over the nesting limit of {MAX_DEPTH}")

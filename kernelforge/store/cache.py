@@ -17,16 +17,12 @@ _ID_DIGITS = 16
 _RELEASE_ID = re.compile(f"[0-9a-f]{{{_ID_DIGITS}}}")
 
 
-class NewerFormatError(CacheError):
-    """Unlike damage, this is never repaired or worked around."""
-
-
 def check_format(path: Path, document: Json, supported: int) -> None:
     found = document.get("format")
     if not isinstance(found, int) or found < 1:
         raise files.damaged(path, "it states no format version")
     if found > supported:
-        raise NewerFormatError(
+        raise CacheError(
             f"{path} has format {found}, and this kernelforge reads up to format {supported}; upgrade kernelforge"
         )
 
@@ -55,9 +51,7 @@ class Cache:
         path = self.path / "format.json"
         try:
             check_format(path, files.decode(path, files.read(path)), FORMAT)
-        except NewerFormatError:
-            raise
-        except CacheError:
+        except files.DamagedError:
             files.write(path, files.encode({"format": FORMAT}))
 
     # Objects. A damaged one counts as absent, so the next build replaces it.

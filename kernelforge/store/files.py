@@ -23,14 +23,18 @@ def encode(document: object) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode() + b"\n"
 
 
-def damaged(path: Path, why: str) -> CacheError:
-    return CacheError(f"{path} is damaged: {why}; `kernelforge build` repairs it")
+class DamagedError(CacheError):
+    """The one kind of cache error that a build works around. A newer format or an unreadable file stops it."""
+
+
+def damaged(path: Path, why: str) -> DamagedError:
+    return DamagedError(f"{path} is damaged: {why}; `kernelforge build` repairs it")
 
 
 def read(path: Path) -> bytes:
     try:
         return path.read_bytes()
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         raise damaged(path, "the file is missing") from None
     except OSError as error:
         raise CacheError(f"cannot read {path}: {error.strerror}") from None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kernelforge.errors import CacheError
 from kernelforge.keys import Config, Json, Key
 from kernelforge.store import files
-from kernelforge.store.cache import NewerFormatError, check_format
+from kernelforge.store.cache import check_format
 
 FORMAT = 1
 
@@ -79,7 +79,7 @@ def write_records(root: Path, records: Iterable[Record]) -> None:
             pass
         except OSError as error:
             raise CacheError(f"cannot write {path}: {error.strerror}") from None
-        claimed = sorted(folder.glob(f"{op}.json.*"))
+        claimed = [other for other in _files(folder, op) if other != path]
         records = _latest([*records, *(record for other in claimed for record in _read_file(other) or ())])
         done = files.create(path, _encode(records))
     for other in claimed:
@@ -97,9 +97,14 @@ def _encode(records: list[Record]) -> bytes:
     return f'{head}, "records": [\n{lines}\n]}}\n'.encode()
 
 
+def _files(folder: Path, op: str) -> list[Path]:
+    """An op's file, and those that writers have claimed."""
+    return sorted(path for path in folder.glob("*") if re.fullmatch(rf"{op}\.json(\.[0-9a-f]{{16}})?", path.name))
+
+
 def _read_folder(folder: Path, op: str) -> list[Record]:
     while True:
-        found = [_read_file(path) for path in sorted(folder.glob(f"{op}.json*"))]
+        found = [_read_file(path) for path in _files(folder, op)]
         if None not in found:
             return _latest(record for records in found for record in records or ())
 
@@ -114,7 +119,5 @@ def _read_file(path: Path) -> list[Record] | None:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             return None
         raise CacheError(f"cannot read {path}: {error.strerror}") from None
-    except NewerFormatError:
-        raise
-    except (AttributeError, CacheError, KeyError, TypeError, ValueError):
+    except (files.DamagedError, AttributeError, KeyError, TypeError, ValueError):
         raise CacheError(f"{path} is damaged: it is not a file of tuning records; restore it, or delete it") from None

@@ -46,15 +46,12 @@ class Case:
     """An op's inputs at one key, and what must come of them."""
 
     def __init__(self, op: Op, key: Key, device: torch.device) -> None:
-        self._op, self.key = op, key
-        self.inputs = op.reference().inputs(key, torch.Generator(device).manual_seed(0))
-        self._wanted = in_float64(op, self.inputs)
-
-    def error_of(self, outputs: Sequence[torch.Tensor]) -> float:
-        return max(compare(*each) for each in zip(self._op.outputs, outputs, self._wanted, strict=True))
+        self._op, self._key = op, key
+        self._inputs = op.reference().inputs(key, torch.Generator(device).manual_seed(0))
+        self._wanted = in_float64(op, self._inputs)
 
     def check(self, launch: Launch) -> float:
         """Outputs start as NaN, so that an element which is never written cannot pass."""
-        outputs = [output.fill_(torch.nan) for output in allocate(self._op.signature, self.key, self.inputs)]
-        launch(self.inputs, outputs)
-        return self.error_of(outputs)
+        outputs = [output.fill_(torch.nan) for output in allocate(self._op.signature, self._key, self._inputs)]
+        launch(self._inputs, outputs)
+        return max(compare(*each) for each in zip(self._op.outputs, outputs, self._wanted, strict=True))

@@ -1,11 +1,14 @@
 """The device that tuning and benchmarks run on."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 from kernelforge.compiler import toolchain
 from kernelforge.errors import BuildError
+from kernelforge.keys import Key
 from kernelforge.runtime.dispatch import capability_of
 from kernelforge.targets import CPU, Target, best_target
 
@@ -17,6 +20,19 @@ class Device(NamedTuple):
 
     def versions(self) -> dict[str, str]:
         return {**toolchain.compile_versions(self.target), "torch": str(torch.__version__)}
+
+    @contextlib.contextmanager
+    def measuring(self, key: Key) -> Iterator[None]:
+        """Name the key if its tensors do not fit."""
+        try:
+            yield
+        except RuntimeError as error:
+            # Only the GPU's allocator has an exception type of its own.
+            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                raise
+            raise BuildError(
+                f"{key.op} {key} and its float64 reference do not fit in the memory of {self.model}; narrow the range"
+            ) from None
 
 
 def find_device(target: Target | None = None) -> Device:

@@ -1,5 +1,6 @@
 """The launcher of sm_90a libraries, against a stand-in for the driver."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +16,7 @@ from tests.helpers import add_entry, build, write_spec
 from tests.sample_ops.op import OPS as SAMPLE_OPS
 from tests.stand_in.driver import Driver, compile_driver, on_gpu
 
-WAITS = {"right": 32, "waits_late": 64, "waits_in_a_branch": 96}
+WAITS = {"right": 32, "waits_late": 64, "waits_in_a_branch": 96, "prefetches": 128, "prefetches_indirectly": 160}
 
 
 @pytest.fixture(scope="module")
@@ -62,13 +63,13 @@ def low_word(tensor):
 
 def test_a_launch_covers_the_tensors_on_the_current_stream(call, driver):
     tensors = halves(33, 1000)
-    driver.set("argument_count", 6)
+    driver.set("argument_count", 7)
     with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), 777):
         assert call("add", *tensors) is None
     (launch,) = driver.launches
     assert launch["kernel"].startswith("add_float16_explicit_parallel")
     assert (launch["grid"], launch["block"], launch["stream"], launch["pdl"]) == ([17, 1, 1], [256, 1, 1], 777, 1)
-    assert sorted(launch["arguments"]) == sorted([1, 33, 1000, *map(low_word, tensors)])
+    assert sorted(launch["arguments"]) == sorted([1, 33, 1000, 50, *map(low_word, tensors)])
 
 
 def test_the_variant_with_the_fewest_keys_wins(call, driver):
@@ -90,11 +91,22 @@ def test_a_view_takes_the_first_kernel_that_allows_it(call, driver):
 def test_scalars_and_shared_memory_reach_the_kernel(call, driver):
     q, k, v, gk, o = torch.empty(5, 3, 2, 64, dtype=torch.bfloat16)
     state, new_state = torch.empty(2, 3, 2, 64, 64, dtype=torch.bfloat16)
-    driver.set("argument_count", 19)
+    driver.set("argument_count", 20)
     assert call("gla_decode", q, k, v, gk, state, o, new_state, 0.75) is None
     (launch,) = driver.launches
     assert torch.tensor(0.75).view(torch.int32).item() in launch["arguments"]
+    assert launch["pdl"] == 1
     assert launch["shared"] == driver.calls("cuFuncSetAttribute")[0]["shared"] > 0
+
+
+def test_only_the_tensors_that_are_read_as_vectors_need_alignment(call, driver):
+    def tensor(*shape, offset=0):
+        return torch.empty(20000, dtype=torch.bfloat16)[offset:][: math.prod(shape)].view(shape)
+
+    for misaligned in range(5):
+        shapes = [(1, 2, 64)] * 4 + [(1, 2, 64, 64), (1, 2, 64), (1, 2, 64, 64)]
+        call("gla_decode", *(tensor(*shape, offset=int(at == misaligned)) for at, shape in enumerate(shapes)), None)
+    assert ["strided" in launch["kernel"] for launch in driver.launches] == [False, False, True, False, True]
 
 
 def test_tma_descriptors_and_clusters(call, driver):
@@ -127,7 +139,7 @@ def test_a_grid_over_the_limit_is_refused(call, driver):
 def test_pdl_is_asked_for_only_where_every_path_waits_first(call, driver, strategy):
     for mode in (PDL, 0):
         assert call("twice", *torch.empty(2, 1, WAITS[strategy]), mode=mode) is None
-    assert ["pdl" in launch for launch in driver.launches] == [strategy == "right", False]
+    assert ["pdl" in launch for launch in driver.launches] == [strategy in ("right", "prefetches"), False]
 
 
 def test_empty_missed_and_invalid_calls_never_open_the_driver(call, driver):

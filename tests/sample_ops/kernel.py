@@ -2,6 +2,8 @@ import tilelang.language as T
 
 from kernelforge.ops.dsl import size, strided
 
+MISSING = {"bad_source": "not a name", "bad_symbol": "no_such_function"}
+
 
 def build(kernel):
     cols, strategy = kernel.family.size("cols"), kernel.config.strategy
@@ -21,8 +23,8 @@ def _portable_twice(cols, strategy):
     def twice(x: T.Tensor((rows, cols), "float32"), y: T.Tensor((rows, cols), "float32")):
         with T.Kernel(1):
             for row, col in T.grid(rows, cols):
-                if strategy == "bad_source":
-                    y[row, col] = T.call_extern("float32", "no_such_function", x[row, col])
+                if strategy in MISSING:
+                    y[row, col] = T.call_extern("float32", MISSING[strategy], x[row, col])
                 elif not _skipped(strategy, row, rows):
                     y[row, col] = 2 * x[row, col]
 
@@ -39,6 +41,10 @@ def _twice(cols, strategy):
             value = T.alloc_local((1,), "float32")
             if strategy == "waits_late":
                 value[0] = x[row, col]
+            if strategy == "prefetches":
+                T.prefetch_l2(x[row, col])
+            if strategy == "prefetches_indirectly":
+                T.prefetch_l2(x[row, T.cast(x[row, col], "int32") % cols])
             if strategy == "waits_in_a_branch":
                 if col == 0:
                     T.pdl_sync()

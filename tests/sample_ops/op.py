@@ -4,7 +4,19 @@ from kernelforge.keys import Config
 from kernelforge.ops.declaration import Op
 from kernelforge.signature import Dim, Tensor
 
-TWICE = ("right", "skips_a_row", "wrong_on_odd_rows", "slow", "waits_late", "waits_in_a_branch", "greedy", "bad_source")
+TWICE = (
+    "right",
+    "skips_a_row",
+    "wrong_on_odd_rows",
+    "slow",
+    "waits_late",
+    "waits_in_a_branch",
+    "prefetches",
+    "prefetches_indirectly",
+    "greedy",
+    "bad_source",
+    "bad_symbol",
+)
 
 
 def declare(name, strategies, x_dtype):

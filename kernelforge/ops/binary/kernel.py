@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 Formula = Callable[[Expr, Expr], Expr]
 FORMULAS: dict[str, Formula] = {"add": operator.add}
+PREFETCHED_VECTORS = 2048  # of each input, on each multiprocessor
 
 
 def build(kernel: "Kernel") -> PrimFunc:
@@ -28,7 +29,9 @@ def _dense(formula: Formula, dtype: str, pdl: bool, *, lanes: int, steps: int, t
     stride = threads * lanes
 
     @T.prim_func
-    def binary(a: T.Tensor(shape, dtype), b: T.Tensor(shape, dtype), y: T.Tensor(shape, dtype)) -> None:
+    def binary(
+        a: T.Tensor(shape, dtype), b: T.Tensor(shape, dtype), y: T.Tensor(shape, dtype), processors: T.int32
+    ) -> None:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
         with T.Kernel(T.ceildiv(total, steps * stride), threads=threads) as block:
             T.annotate_restrict_buffers(a, b, y)
@@ -37,6 +40,13 @@ def _dense(formula: Formula, dtype: str, pdl: bool, *, lanes: int, steps: int, t
             v = T.alloc_local((steps, lanes), dtype)
             first = T.cast(block, "int64") * steps * stride + T.get_thread_binding() * lanes
             if pdl:
+                if lanes > 1:
+                    # The first blocks start while the previous kernel drains, and use that time to warm L2.
+                    if block < PREFETCHED_VECTORS // (steps * threads) * processors and T.get_thread_binding() % 8 == 0:
+                        for step in T.unroll(steps):
+                            if first + step * stride < total:
+                                T.prefetch_l2(left[first + step * stride])
+                                T.prefetch_l2(right[first + step * stride])
                 T.pdl_sync()
                 T.pdl_trigger()
             if first + (steps - 1) * stride + lanes <= total:

@@ -20,9 +20,8 @@ def _configs(family: Key, target: Target) -> list[Config]:
         return [Config.of("explicit_parallel", lanes=lanes), Config.of("direct", lanes=1)]
     vectors = [
         Config.of("explicit_parallel", lanes=lanes, steps=steps, threads=threads)
-        for steps in (1, 2, 4)
-        for threads in (128, 256, 512, 1024)
-        if steps * threads <= 1024
+        for steps in (1, 2)
+        for threads in (128, 256, 512)
     ]
     return vectors + [Config.of("direct", lanes=1, steps=1, threads=threads) for threads in (256, 512, 1024)]
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kernelforge.ops.declaration import Kernel
 
 WARP = 32
+PREFETCHING_BLOCKS = 2  # on each multiprocessor
 
 
 def build(kernel: "Kernel") -> PrimFunc:
@@ -52,7 +53,15 @@ def _streaming(p: _Problem, pdl: bool, *, lanes: int, across: int, threads: int,
 
     @T.prim_func
     def gla_decode(
-        q: p.q, k: p.k, v: p.v, gk: p.gk, state: p.state, o: p.o, new_state: p.new_state, scale: T.float32
+        q: p.q,
+        k: p.k,
+        v: p.v,
+        gk: p.gk,
+        state: p.state,
+        o: p.o,
+        new_state: p.new_state,
+        scale: T.float32,
+        processors: T.int32,
     ) -> None:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
         with T.Kernel(p.batch * p.heads * tiles, threads=threads) as block:
@@ -73,6 +82,18 @@ def _streaming(p: _Problem, pdl: bool, *, lanes: int, across: int, threads: int,
             for lane in T.unroll(lanes):
                 sums[lane] = 0
             if pdl:
+                # The first blocks start while the previous kernel drains, and use that time to warm L2.
+                if block < PREFETCHING_BLOCKS * processors and col < p.dim_v:
+                    for step in T.unroll(steps):
+                        row = step * down + thread // across
+                        if row < p.dim_k and thread % min(across, 8) == 0:
+                            T.prefetch_l2(state[b, h, row, col])
+                            if thread % across == 0 and row % 8 == 0:
+                                T.prefetch_l2(gk[b, h, row])
+                                T.prefetch_l2(k[b, h, row])
+                                T.prefetch_l2(q[b, h, row])
+                    if thread < across and thread % 8 == 0:
+                        T.prefetch_l2(v[b, h, col])
                 T.pdl_sync()
                 T.pdl_trigger()
 

@@ -1,3 +1,4 @@
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -24,17 +25,17 @@ def _power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def _tiling(strategy: str, key: Key, lanes: int, block_v: int, threads: int) -> Config:
+def _tiling(strategy: str, key: Key, lanes: int, block_v: int, threads: int, passes: int) -> Config:
     """Fit a wanted tile to the head: no wider than it or than a warp, and with no more threads than it has vectors."""
     across = min(_power_of_two(min(block_v, key.size("dim_v"))) // lanes, 32)
     threads = max(32, min(threads, across * _power_of_two(key.size("dim_k"))))
-    steps = min(math.ceil(key.size("dim_k") / (threads // across)), _MOST_STEPS)
+    steps = min(math.ceil(key.size("dim_k") / (threads // across * passes)), _MOST_STEPS)
     return Config.of(strategy, lanes=lanes, across=across, threads=threads, steps=steps)
 
 
-def _streaming(key: Key, block_v: int, threads: int) -> Config:
+def _streaming(key: Key, block_v: int, threads: int, passes: int) -> Config:
     widest = 16 // ITEM_BYTES[_state_dtype(key.dtype, dict(key.options))]
-    return _tiling("streaming", key, math.gcd(widest, key.size("dim_v")), block_v, threads)
+    return _tiling("streaming", key, math.gcd(widest, key.size("dim_v")), block_v, threads, passes)
 
 
 def _portable(key: Key, block_v: int) -> Config:
@@ -44,19 +45,19 @@ def _portable(key: Key, block_v: int) -> Config:
 def _configs(family: Key, target: Target) -> list[Config]:
     if not target.is_cuda:
         return sorted({_portable(family, block_v) for block_v in (32, 128)})
-    tiles = [(block_v, threads) for block_v in (16, 32, 64, 128) for threads in (128, 256, 512, 1024)]
-    return sorted({_streaming(family, block_v, threads) for block_v, threads in tiles})
+    tiles = itertools.product((16, 32, 64, 128), (128, 256, 512), (1, 2))
+    return sorted({_streaming(family, block_v, threads, passes) for block_v, threads, passes in tiles})
 
 
 def _default(key: Key, target: Target) -> Config:
     if not target.is_cuda:
         return _portable(key, 128)
     # With few heads in flight, narrow tiles spread the work over more multiprocessors.
-    return _streaming(key, 32 if key.size("batch") * key.size("heads") < 256 else 128, 256)
+    return _streaming(key, 32 if key.size("batch") * key.size("heads") < 256 else 64, 256, 1)
 
 
 def _view_configs(family: Key, target: Target) -> list[Config]:
-    return [_tiling("strided", family, 1, 32, 256)] if target.is_cuda else []
+    return [_tiling("strided", family, 1, 32, 256, 1)] if target.is_cuda else []
 
 
 OPS = [

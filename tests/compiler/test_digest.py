@@ -1,0 +1,54 @@
+import shutil
+
+import pytest
+
+from kernelforge.compiler import toolchain
+from kernelforge.compiler.objects import plan_objects
+from kernelforge.ops import known_ops
+from kernelforge.ops.declaration import Kernel
+from kernelforge.targets import CPU
+from tests.helpers import ROOT, VARIANTS, python
+
+KEYS = """
+    from tests.compiler.test_digest import object_keys
+    print(*object_keys().values())
+"""
+
+
+def object_keys():
+    keys = {}
+    for name, variant in {variant.op: variant for variant in VARIANTS}.items():
+        op = known_ops()[name]
+        kernel = Kernel(op.signature.family(variant.lowest), op.default(variant.lowest, CPU), CPU)
+        keys[name] = plan_objects(op, [[kernel]])[0].key
+    return keys
+
+
+@pytest.mark.parametrize(
+    ("file", "addition", "rebuilt"),
+    [
+        ("ops/gla/kernel.py", "# A comment.", []),
+        ("ops/gla/reference.py", "X = 1", []),
+        ("ops/gla/kernel.py", "X = 1", ["gla_decode"]),
+        ("ops/dsl.py", "X = 1", ["add", "gla_decode"]),
+        ("compiler/glue.py", "X = 1", ["add", "gla_decode"]),
+    ],
+)
+def test_an_edit_in_a_copy_of_the_source_changes_only_the_keys_it_shapes(tmp_path, file, addition, rebuilt):
+    for folder in ("kernelforge", "specs"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    with (tmp_path / "kernelforge" / file).open("a") as source:
+        source.write(addition + "\n")
+    edited = python(KEYS, cwd=tmp_path, PYTHONHASHSEED=123).split()
+    assert [op for (op, key), other in zip(object_keys().items(), edited, strict=True) if key != other] == rebuilt
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("CPU_FLAGS", ("-O0",)), ("_version", lambda tool: "99"), ("package_version", lambda *_: "99")],
+    ids=["flags", "compiler", "tilelang"],
+)
+def test_flags_and_tools_are_part_of_a_key(monkeypatch, name, value):
+    before = object_keys()
+    monkeypatch.setattr(toolchain, name, value)
+    assert not set(object_keys().values()) & set(before.values())

@@ -1,0 +1,141 @@
+import inspect
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import kernelforge
+from kernelforge import ArgumentError, CacheError, KernelMissError
+from kernelforge.runtime import dispatch
+from kernelforge.store.cache import Cache
+from tests.helpers import add_entry, build, python, write_spec
+
+
+def test_a_server_needs_no_compiler_and_starts_no_process(device, target, cache, tmp_path):
+    build(cache, write_spec(tmp_path, "model", add_entry(8, "1..8192")), target=target)
+    program = """
+        import sys
+        blocked = "tilelang", "yaml", "click", "rich", "kernelforge.compiler", "kernelforge.ops", "kernelforge.spec"
+        sys.modules.update(dict.fromkeys(blocked))
+        import torch
+        inputs = [torch.randn(rows, 8, device=sys.argv[2]) for rows in (1, 17, 7857, 8192)]
+        events = []
+        watched = "subprocess", "os.exec", "os.fork", "os.system", "os.posix_spawn", "socket", "os.mkdir"
+        sys.addaudithook(lambda event, _: event.startswith(watched) and events.append(event))
+        import kernelforge
+        kernels = kernelforge.load(sys.argv[1])
+        assert "tvm_ffi" not in sys.modules
+        print(all(torch.equal(kernels.add(a, a), a + a) for a in inputs), events)
+        print([line for line in open("/proc/self/maps") if "tilelang" in line.rpartition("site-packages")[2]])
+    """
+    before = sorted(cache.rglob("*"))
+    for path in (*before, cache):
+        path.chmod(0o555)
+    try:
+        output = python(program, cache, device, HOME=None, PATH="", PYTHONDONTWRITEBYTECODE=1)
+    finally:
+        for path in (cache, *before):
+            path.chmod(0o755)
+    assert output.splitlines() == ["True []", "[]"]
+    assert sorted(cache.rglob("*")) == before
+
+
+def test_import_and_load_leave_torch_and_cuda_alone(cache_for):
+    program = """
+        import sys, kernelforge
+        print(kernelforge.load().release, *{"torch", "tvm_ffi", "yaml", "click", "tilelang"} & set(sys.modules))
+        assert "libcuda" not in open("/proc/self/maps").read()
+    """
+    assert python(program, KERNELFORGE_CACHE=cache_for("cpu")).split() == [Cache(cache_for("cpu")).current().id]
+
+
+def test_the_default_cache_is_the_users_cache_directory(tmp_path, monkeypatch):
+    monkeypatch.delenv("KERNELFORGE_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(CacheError, match=f"{tmp_path}/kernelforge does not exist; run `kernelforge build`"):
+        kernelforge.load()
+    assert not os.listdir(tmp_path)
+
+
+def test_a_loaded_release_outlives_its_cache_and_an_old_one_can_be_named(cache, tmp_path):
+    old = build(cache, write_spec(tmp_path, "model", add_entry(8)))["release"]
+    build(cache, write_spec(tmp_path, "model", add_entry(16)))
+    loaded = {8: kernelforge.load(cache, release=old), 16: kernelforge.load(str(cache))}
+    with pytest.raises(CacheError, match=rf'no release "\.\./format"; it has .*{old}'):
+        kernelforge.load(cache, release="../format")
+    shutil.rmtree(cache)
+    for cols, kernels in loaded.items():
+        a, other = torch.randn(2, cols), torch.randn(2, 24 - cols)
+        assert torch.equal(kernels.add(a, a), a + a)
+        assert not kernels.supports("add", other, other)
+
+
+def test_a_miss_gives_the_key_the_nearest_variant_and_a_line_that_mends_it(cache, tmp_path):
+    build(cache, write_spec(tmp_path, "model", add_entry([8, 16], "1..256")))
+    a = torch.randn(300, 8)
+    with pytest.raises(KernelMissError) as miss:
+        kernelforge.load(cache).add(a, a)
+    assert str(miss.value).splitlines() == [
+        "no add kernel for float32 rows=300 cols=8 on cpu",
+        "  nearest: float32 rows=1..256 cols=8 (spec model): rows is out of range",
+        "  add this to a spec and run `kernelforge build`:",
+        "    - {op: add, dtypes: [float32], shapes: [{rows: 257..512, cols: 8}]}",
+    ]
+    (tmp_path / "more.yaml").write_text("kernels:\n" + str(miss.value).splitlines()[-1])
+    build(cache, tmp_path / "more.yaml")
+    assert torch.equal(kernelforge.load(cache).add(a, a), a + a)
+
+
+def test_a_built_in_op_that_was_not_built_is_a_miss(cache, tmp_path):
+    build(cache, write_spec(tmp_path, "model", add_entry()))
+    kernels = kernelforge.load(cache)
+    token, state = torch.zeros(4, 3, 2, 8, dtype=torch.float16), torch.zeros(3, 2, 8, 8)
+    with pytest.raises(
+        KernelMissError, match=r"options: \{state_dtype: float32\}, shapes: \[\{batch: 1\.\.4, heads: 2"
+    ):
+        kernels.gla_decode(*token, state)
+    with pytest.raises(ArgumentError, match="state has shape"):
+        kernels.gla_decode(*token, state[0])
+    with pytest.raises(AttributeError, match='did you mean "add"'):
+        kernels.ad(state, state)
+    assert not kernels.supports("gla_decode", *token, state)
+    assert not kernels.supports("no_such_op")
+
+
+def test_a_cache_for_another_device_says_what_was_built_and_what_was_found(cache, tmp_path, monkeypatch):
+    build(cache, write_spec(tmp_path, "model", add_entry()), target="sm_90a")
+    kernels, a = kernelforge.load(cache), torch.zeros(2, 8)
+    for action in (lambda: kernels.add(a, a), lambda: kernels.preload("cpu")):
+        with pytest.raises(CacheError, match=r"built for sm_90a, but the tensors are on the cpu; .* --target cpu"):
+            action()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(dispatch, "capability_of", lambda device: (8, 6))
+    with pytest.raises(CacheError, match=r"built for sm_90a, but cuda:0 is sm_86; .* --target sm_80"):
+        kernels.preload("cuda:0")
+
+
+@pytest.mark.parametrize("bad", ["gpu", "meta", "cuda:99", 99, -1, None])
+def test_preload_names_a_bad_device(cache_for, bad):
+    with pytest.raises(ArgumentError, match=r"^preload: "):
+        kernelforge.load(cache_for("cpu")).preload(bad)
+
+
+def test_ops_take_the_documented_arguments(kernels, device):
+    kernels.preload(device)
+    assert str(inspect.signature(kernels.add)) == "(a, b, *, out=None)"
+    assert str(inspect.signature(kernels.gla_decode)) == "(q, k, v, gk, state, *, scale=None)"
+    a = torch.randn(2, 64, device=device)
+    assert torch.equal(kernels.add(b=a, a=a), a + a)
+
+
+def test_threads_share_a_release_from_its_first_call(device, target, cache_for):
+    kernels = kernelforge.load(cache_for(target))
+
+    def work(rows):
+        a = torch.full((rows, 64), float(rows), device=device)
+        return all(torch.equal(kernels.add(a, a), a + a) for _ in range(50))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(work, range(1, 33)))
