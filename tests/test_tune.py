@@ -67,6 +67,27 @@ def test_a_point_too_large_for_the_device_is_named(target, cache, tmp_path, comm
     assert f"rows={2**30} cols={2**20} and its float64 reference do not fit" in stderr
 
 
+def test_a_container_limit_stops_tuning_and_keeps_the_records_so_far(cache, tmp_path, monkeypatch):
+    limit = tmp_path / "memory.max"
+    monkeypatch.setattr("kernelforge.tuner.device._CONTAINER_LIMIT", limit)
+    spec = write_spec(tmp_path, "model", add_entry(1024, "1..1024") + ", tune_at: {rows: 1}")
+    tune = ("tune", spec, "--target", "cpu", "--cache", cache)
+    limit.write_text(f"{20 << 20}\n")
+    assert "rows=1024 cols=1024 and its float64 reference do not fit" in cli(*tune, status=1).stderr
+    limit.write_text("max\n")
+    assert [point["measured"] for point in cli_json(*tune)["points"]] == [False, True]
+
+
+def test_a_wrong_element_is_found_in_any_piece(monkeypatch):
+    monkeypatch.setattr("kernelforge.tuner.check._PIECE", 4)
+    want = torch.ones(3, 5, dtype=torch.float64)
+    for at in range(15):
+        got = want.float()
+        got.view(-1)[at] = torch.nan
+        with pytest.raises(WrongResultError, match=rf"^1 of 15 elements of y are wrong; y\[{at // 5}, {at % 5}\]"):
+            compare("y", got, want)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_one_wrong_element_is_enough(dtype):
     want = torch.randn(100_000, dtype=torch.float64, generator=torch.Generator().manual_seed(0))

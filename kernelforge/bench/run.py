@@ -83,7 +83,7 @@ def benchmark(
             for key in keys:
                 ours = {("served", "pdl" if pdl else "no pdl"): function for pdl, function in served.items()}
                 ours |= {("strategy", name): _pinned(trials[op], key, k) for name, k in strategies[key].items()}
-                with device.measuring(key):
+                with device.measuring(op, key):
                     _check(trials[op], key, checked[key], device)
                     rows.append(_measure(op, key, choices[key], ours, device, absent[op.name]))
                 advance()

@@ -1,6 +1,6 @@
 """Comparing every element of a kernel's outputs with the reference in float64."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,10 +8,13 @@ import torch
 from kernelforge.keys import Key
 from kernelforge.ops.declaration import Op
 from kernelforge.runtime.arguments import allocate
+from kernelforge.signature import ITEM_BYTES
 from kernelforge.tuner.trials import Launch
 
 # What float32 arithmetic may lose where terms cancel, as a share of the output's root mean square.
 ARITHMETIC_SLACK = 3e-5
+# Outputs are compared in pieces of this many elements, which keeps the temporaries small.
+_PIECE = 1 << 22
 
 
 class WrongResultError(Exception):
@@ -31,15 +34,24 @@ def compare(name: str, got: torch.Tensor, want: torch.Tensor) -> float:
     """The largest error as a share of the tolerance: one unit in the last place, and the arithmetic's slack."""
     limits = torch.finfo(got.dtype)
     floor = ARITHMETIC_SLACK * float(want.norm()) / want.numel() ** 0.5 + limits.smallest_normal * limits.eps
-    share = (got - want).abs_().div_(want.abs().mul_(limits.eps).add_(floor))
-    if (worst := float(share.max())) <= 1:
+
+    def shares() -> Iterator[torch.Tensor]:
+        for ours, exact in zip(got.flatten().split(_PIECE), want.flatten().split(_PIECE), strict=True):
+            yield (ours - exact).abs_().div_(exact.abs().mul_(limits.eps).add_(floor))
+
+    if (worst := float(torch.stack([share.max() for share in shares()]).max())) <= 1:
         return worst
-    wrong = ~(share <= 1)
-    first = tuple(int(index) for index in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))
+    wrong = torch.cat([~(share <= 1) for share in shares()])
+    first = tuple(int(index) for index in torch.unravel_index(wrong.byte().argmax(), got.shape))
     raise WrongResultError(
         f"{int(wrong.sum()):,} of {wrong.numel():,} elements of {name} are wrong;"
         f" {name}{list(first)} is {float(got[first]):.6g}, not {float(want[first]):.6g}"
     )
+
+
+def memory_needed(op: Op, key: Key) -> int:
+    """The bytes that a case takes at its peak: its tensors, them again in float64, and the reference's temporaries."""
+    return op.bytes_moved(key) * (1 + 16 // ITEM_BYTES[key.dtype])
 
 
 class Case:

@@ -1,7 +1,10 @@
 """The device that tuning and benchmarks run on."""
 
 import contextlib
+import math
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -9,8 +12,13 @@ import torch
 from kernelforge.compiler import toolchain
 from kernelforge.errors import BuildError
 from kernelforge.keys import Key
+from kernelforge.ops.declaration import Op
 from kernelforge.runtime.dispatch import capability_of
 from kernelforge.targets import CPU, Target, best_target
+from kernelforge.tuner.check import memory_needed
+
+_MEMINFO = Path("/proc/meminfo")
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Device(NamedTuple):
@@ -22,17 +30,30 @@ class Device(NamedTuple):
         return {**toolchain.compile_versions(self.target), "torch": str(torch.__version__)}
 
     @contextlib.contextmanager
-    def measuring(self, key: Key) -> Iterator[None]:
+    def measuring(self, op: Op, key: Key) -> Iterator[None]:
         """Name the key if its tensors do not fit."""
+        too_large = BuildError(
+            f"{key.op} {key} and its float64 reference do not fit in the memory of {self.model}; narrow the range"
+        )
+        # Linux grants more memory than it has, and kills the process that then uses it.
+        if self.target == CPU and memory_needed(op, key) > _free_host_bytes():
+            raise too_large
         try:
             yield
-        except RuntimeError as error:
-            # Only the GPU's allocator has an exception type of its own.
-            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
-                raise
-            raise BuildError(
-                f"{key.op} {key} and its float64 reference do not fit in the memory of {self.model}; narrow the range"
-            ) from None
+        except torch.OutOfMemoryError:
+            raise too_large from None
+
+
+def _free_host_bytes() -> float:
+    """What the system has available, within the limit of this container."""
+    free = math.inf
+    with contextlib.suppress(OSError):
+        if found := re.search(r"MemAvailable: *([0-9]+) kB", _MEMINFO.read_text()):
+            free = int(found[1]) * 1024
+    # The file says "max" where there is no limit.
+    with contextlib.suppress(OSError, ValueError):
+        free = min(free, int(_CONTAINER_LIMIT.read_text()))
+    return free
 
 
 def find_device(target: Target | None = None) -> Device:

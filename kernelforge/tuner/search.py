@@ -68,7 +68,7 @@ def tune(builder: Builder, specs: Sequence[Spec], device: Device, *, force: bool
         with builder.progress.task(f"tuning {op.name}", len(todo)) as advance:
             try:
                 for point in todo:
-                    with device.measuring(point.key):
+                    with device.measuring(op, point.key):
                         outcomes.append(_tune_point(trials[op], choosers[op], point, device))
                     unsaved.append(outcomes[-1].record)
                     if time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
