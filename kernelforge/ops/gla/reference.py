@@ -29,7 +29,13 @@ def _inputs(key: Key, generator: torch.Generator) -> tuple[Tensor, ...]:
 
 def flash_linear_attention() -> Callable[..., Any]:
     """Its recurrent kernel on a sequence of one token. The state that it returns is float32 for every dtype."""
+    from fla.ops.common.fused_recurrent import fused_recurrent_fwd_kernel
     from fla.ops.gla import fused_recurrent_gla
+
+    # Its autotuner keeps the winner of the first batch size that it meets, which can cost it 15% at the others.
+    autotuner = fused_recurrent_fwd_kernel.fn
+    autotuner.cache.clear()
+    autotuner.cache_results = False
 
     def step(q: Tensor, k: Tensor, v: Tensor, gk: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         o, new_state = fused_recurrent_gla(
