@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from kernelforge import SpecError
 from kernelforge.keys import Span, Variant
 from kernelforge.spec import Request, find_specs, read_spec
 from kernelforge.spec.model import tuning_points
+from tests.helpers import ROOT
 
 GOOD = """\
 version: 1
@@ -138,3 +140,10 @@ def test_specs_are_found_by_file_folder_or_built_in_name(tmp_path, monkeypatch):
         find_specs(["."])
     with pytest.raises(SpecError, match='did you mean "gla_decode"'):
         find_specs(["gla_decod"])
+
+
+@pytest.mark.parametrize(("page", "variants"), [("README.md", 1), ("docs/specs.md", 14)])
+def test_the_documented_specs_are_valid(tmp_path, page, variants):
+    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (tmp_path / "model.yaml").write_text(example)
+    assert len(read_spec(tmp_path / "model.yaml").requests) == variants
