@@ -176,3 +176,15 @@ def test_repeated_calls_are_bit_equal(kernels, device, op):
     first = as_tuple(getattr(kernels, op)(*inputs))
     for _ in range(100):
         assert all(map(torch.equal, as_tuple(getattr(kernels, op)(*inputs)), first))
+
+
+@every_op
+def test_a_call_inside_a_compiled_function_is_right(kernels, device, op):
+    @torch.compile(backend="aot_eager")
+    def model(*inputs):
+        return getattr(kernels, op)(*(tensor.clone() for tensor in inputs))
+
+    torch.compiler.reset()
+    for seed in range(2):
+        inputs = inputs_at(key_of(op), device, seed)
+        assert_right(op, model(*inputs), inputs)
