@@ -59,6 +59,11 @@ class Signature(NamedTuple):
         keywords = [f"{name}=None" for name in (*self.scalars, *["out"] * self.takes_out)]
         return ", ".join([*self.inputs, *(["*", *keywords] if keywords else [])])
 
+    @property
+    def first_ranged(self) -> str | None:
+        """The dimension that grows with a server's load, such as the batch."""
+        return next((dim.name for dim in self.dims if dim.ranged), None)
+
     def form(self, dtype: str, options: Options) -> Form:
         return next(form for form in self.forms if (form.dtype, form.options) == (dtype, options))
 

@@ -41,7 +41,7 @@ class Chooser:
             return named, gpu not in own_models, gpu
 
         self.models = sorted({gpu for gpu, _ in records}, key=rank)
-        self._axis = next((dim.name for dim in op.dims if dim.ranged), None)
+        self._axis = op.signature.first_ranged
         self._lines: dict[tuple[str, Key], list[Record]] = {}
         for record in sorted(records.values(), key=lambda record: record.key):
             self._lines.setdefault((record.gpu, self._line(record.key)), []).append(record)

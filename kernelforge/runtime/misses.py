@@ -27,7 +27,7 @@ def _distance(key: Key, variant: Variant) -> tuple[int, int]:
 def _spec_line(signature: Signature, key: Key, served: Sequence[Served]) -> str:
     """A spec entry for the key. Its first ranged dimension goes on from what is built, up to a power of two."""
     spans = {name: Span(size, size) for name, size in key.dims}
-    if axis := next((dim.name for dim in signature.dims if dim.ranged), None):
+    if axis := signature.first_ranged:
         in_line = [item.variant for item in served if [d.split()[0] for d in _differences(key, item.variant)] == [axis]]
         below = [end for variant in in_line if (end := variant.highest.size(axis)) < key.size(axis)]
         spans[axis] = Span(max(below, default=0) + 1, 1 << (key.size(axis) - 1).bit_length())

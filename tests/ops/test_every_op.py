@@ -26,7 +26,7 @@ def key_of(op, **sizes):
 
 
 def first_ranged(op):
-    return next(dim.name for dim in known_ops()[op].dims if dim.ranged)
+    return known_ops()[op].signature.first_ranged
 
 
 def padded(tensor, axis, extra):
