@@ -64,13 +64,19 @@ def inputs_at(key, device, seed=0):
     return known_ops()[key.op].reference().inputs(key, torch.Generator(device).manual_seed(seed))
 
 
-def assert_right(op, result, inputs, **scalars):
+def keywords_at(key):
+    return known_ops()[key.op].signature.selection(key.options)
+
+
+def assert_right(op, result, inputs, **keywords):
     """Every element is within the tuner's tolerance of the float64 reference."""
+    from kernelforge.runtime.arguments import bind
     from kernelforge.tuner.check import as_tuple, compare, in_float64
 
     declared = known_ops()[op]
-    for name, got, want in zip(
-        declared.outputs, as_tuple(result), in_float64(declared, inputs, **scalars), strict=True
-    ):
+    detached = {name: tensor.detach() for name, tensor in zip(declared.inputs, inputs, strict=True)}
+    slack = declared.reference().slack(bind(declared.signature, detached | keywords)[0])
+    wanted = in_float64(declared, inputs, **keywords)
+    for name, got, want in zip(declared.outputs, as_tuple(result), wanted, strict=True):
         assert got.shape == want.shape
-        assert compare(name, got, want) <= 1
+        assert compare(name, got, want, slack) <= 1

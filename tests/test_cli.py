@@ -15,7 +15,12 @@ def test_check_and_ops_need_no_compiler_and_no_torch():
         main([sys.argv[1], "--json"])
     """
     specs = json.loads(python(program, "check"))["specs"]
-    assert {spec["name"]: spec["variants"] for spec in specs} == {"add": 9, "gla_decode": 15}
+    assert {spec["name"]: spec["variants"] for spec in specs} == {
+        "add": 9,
+        "gla_decode": 15,
+        "grouped_gemm": 8,
+        "moe": 3,
+    }
     assert json.loads(python(program, "ops"))["ops"][0]["strategies"] == ["direct", "explicit_parallel"]
     assert "gla_decode(q, k, v, gk, state, *, scale=None) -> o, new_state" in cli("ops").stdout
 

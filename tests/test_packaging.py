@@ -26,7 +26,7 @@ def test_a_wheel_outside_the_checkout_builds_the_built_in_specs_and_serves_them(
         print(int(kernelforge.load().add(a, a).sum()))
     """
     lines = python(program, cwd=tmp_path / "site", KERNELFORGE_CACHE=tmp_path / "cache").splitlines()
-    assert lines[0] == f"{tmp_path}/site/kernelforge/_shipped/cache/tuning add gla_decode"
+    assert lines[0] == f"{tmp_path}/site/kernelforge/_shipped/cache/tuning add gla_decode grouped_gemm"
     assert lines[-1] == str(2 * 2 * 4096)
 
     example = [sys.executable, ROOT / "examples" / "decode_loop.py", tmp_path / "cache"]

@@ -127,7 +127,7 @@ def test_buckets_cover_a_variant_exactly_once(rows, cols, row_points, col_points
 
 def test_specs_are_found_by_file_folder_or_built_in_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert [spec.name for spec in find_specs([])] == ["add", "gla_decode"]
+    assert [spec.name for spec in find_specs([])] == ["add", "gla_decode", "grouped_gemm", "moe"]
     (tmp_path / "add").write_text("name: mine\n" + GOOD)
     assert [spec.name for spec in find_specs(["add", "gla_decode", "./add"])] == ["gla_decode", "mine"]
     with pytest.raises(SpecError, match=r"no \.yaml or \.yml file"):

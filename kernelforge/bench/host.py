@@ -20,7 +20,8 @@ class HostTime(NamedTuple):
     #: "allocating" or "out=".
     call: str
     microseconds: float
-    torch_microseconds: float
+    #: None where the op's torch reference waits for the device.
+    torch_microseconds: float | None
 
 
 def measure_host(op: Op, served: Callable[..., Any], key: Key, device: torch.device) -> list[HostTime]:
@@ -28,15 +29,17 @@ def measure_host(op: Op, served: Callable[..., Any], key: Key, device: torch.dev
     reference = op.reference()
     inputs = reference.inputs(key, torch.Generator(device).manual_seed(0))
     calls, rounds = (_CALLS, _ROUNDS) if device.type == "cuda" else (3, 5)
-    forms = {"allocating": {}, **({"out=": {"out": served(*inputs)}} if op.takes_out else {})}
-    functions = {"ours": served, "torch": reference.compute}
+    forms: dict[str, dict[str, Any]] = {"allocating": op.signature.selection(key.options)}
+    if op.takes_out:
+        forms["out="] = {**forms["allocating"], "out": served(*inputs, **forms["allocating"])}
+    functions = {"ours": served, **({} if reference.synchronises else {"torch": reference.compute})}
     samples = {
         (call, name): _sample(function, inputs, keywords, calls)
         for call, keywords in forms.items()
         for name, function in functions.items()
     }
     times = medians(samples, rounds)
-    return [HostTime(key, call, times[call, "ours"], times[call, "torch"]) for call in forms]
+    return [HostTime(key, call, times[call, "ours"], times.get((call, "torch"))) for call in forms]
 
 
 def _sample(

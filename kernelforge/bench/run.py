@@ -1,5 +1,6 @@
 """A benchmark: each tuning point of some specs, with every rival timed in the same rounds."""
 
+import functools
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from kernelforge.spec import Spec
 from kernelforge.store.release import Choice, Release, Served
 from kernelforge.tuner.check import Case, WrongResultError
 from kernelforge.tuner.device import Device
-from kernelforge.tuner.timing import Rival, Stopwatch
+from kernelforge.tuner.timing import Rival, Stopwatch, find_workload, workload_name
 from kernelforge.tuner.trials import Trials, build_trials
 
 _ROUNDS = 21
@@ -41,7 +42,7 @@ class Row(NamedTuple):
     without_pdl: float | None
     #: Each strategy's best config. Empty where the target has only one.
     strategies: dict[str, float]
-    #: The torch reference, and each peer that ran.
+    #: The torch reference where it can be timed, and each peer that ran.
     peers: dict[str, float]
 
 
@@ -52,10 +53,16 @@ class Results(NamedTuple):
     host: list[HostTime]
     #: For each op, the peers that did not run, and why.
     absent: dict[str, dict[str, str]]
+    #: For each op that has several, the one that was timed.
+    workloads: dict[str, str]
 
 
 def benchmark(
-    builder: Builder, specs: Sequence[Spec], device: Device, points: Mapping[Key, tuple[str, ...]]
+    builder: Builder,
+    specs: Sequence[Spec],
+    device: Device,
+    points: Mapping[Key, tuple[str, ...]],
+    workload: str | None = None,
 ) -> Results:
     """Measure `points`, each with its allowed strategies. This compiles what it needs, but publishes nothing."""
     planned = builder.plan([(spec, device.target) for spec in specs])
@@ -76,19 +83,25 @@ def benchmark(
 
     rows, host = [], []
     absent = {op.name: _absent_peers(op, device) for op in ops}
+    workloads = {op.name: name for op in ops if (name := workload_name(op, workload))}
     for op in ops:
         keys = sorted(key for key in points if key.op == op.name)
         served = {pdl: getattr(each, op.name) for pdl, each in loaded.items()}
         with builder.progress.task(f"measuring {op.name}", len(keys)) as advance:
             for key in keys:
-                ours = {("served", "pdl" if pdl else "no pdl"): function for pdl, function in served.items()}
+                ours = {("served", "pdl" if pdl else "no pdl"): _at(key, function) for pdl, function in served.items()}
                 ours |= {("strategy", name): _pinned(trials[op], key, k) for name, k in strategies[key].items()}
                 with device.measuring(op, key):
                     _check(trials[op], key, checked[key], device)
-                    rows.append(_measure(op, key, choices[key], ours, device, absent[op.name]))
+                    rows.append(_measure(op, key, choices[key], ours, device, workload, absent[op.name]))
                 advance()
         host += measure_host(op, served[True], min(keys, key=op.bytes_moved), device.torch)
-    return Results(device, measure_ceilings(device.torch), rows, host, absent)
+    return Results(device, measure_ceilings(device.torch), rows, host, absent, workloads)
+
+
+def _at(key: Key, function: Function) -> Function:
+    """A function of an op's arguments, with the keywords that a key implies."""
+    return functools.partial(function, **known_ops()[key.op].signature.selection(key.options))
 
 
 def _kernel(key: Key, choice: Choice, device: Device) -> Kernel:
@@ -144,16 +157,26 @@ def _absent_peers(op: Op, device: Device) -> dict[str, str]:
 
 
 def _measure(
-    op: Op, key: Key, choice: Choice, ours: Mapping[tuple[str, str], Function], device: Device, absent: dict[str, str]
+    op: Op,
+    key: Key,
+    choice: Choice,
+    ours: Mapping[tuple[str, str], Function],
+    device: Device,
+    wanted: str | None,
+    absent: dict[str, str],
 ) -> Row:
-    stopwatch = Stopwatch(device.torch, op.bytes_moved(key))
-    sets = stopwatch.input_sets(op, key)
-    functions = {**ours, ("peer", "torch"): op.reference().compute}
-    for peer in op.reference().peers:
-        if peer.name not in absent:
+    reference, workload = op.reference(), find_workload(op, key, device.torch, wanted)
+    stopwatch = Stopwatch(device.torch, workload.bytes_moved)
+    sets = stopwatch.input_sets(workload)
+    functions = dict(ours)
+    if not (reference.synchronises and device.target.is_cuda):
+        functions["peer", "torch"] = _at(key, reference.compute)
+    for peer in reference.peers:
+        if peer.name not in absent and all(peer.takes(key, inputs) for inputs in sets):
             try:
-                function = peer.make()
-                function(*sets[0])
+                function = _at(key, peer.make())
+                for inputs in sets:
+                    function(*inputs)
                 functions["peer", peer.name] = function
             except Exception as error:
                 cause = str(error).strip().partition("\n")[0]
@@ -168,4 +191,4 @@ def _measure(
         torch.cuda.empty_cache()
     strategies, peers = ({name: t for (of, name), t in times.items() if of == kind} for kind in ("strategy", "peer"))
     served, without_pdl = times["served", "pdl"], times.get(("served", "no pdl"))
-    return Row(key, choice, op.flops(key), op.bytes_moved(key), served, without_pdl, strategies, peers)
+    return Row(key, choice, op.flops(key), workload.bytes_moved, served, without_pdl, strategies, peers)

@@ -15,6 +15,7 @@ from kernelforge.cli.output import Terminal, origin, print_json, print_table
 from kernelforge.compiler.build import Builder
 from kernelforge.errors import quote, unknown_name
 from kernelforge.keys import Json, Key
+from kernelforge.ops import known_ops
 from kernelforge.spec import Spec, find_specs
 from kernelforge.store.cache import Cache
 from kernelforge.targets import Target
@@ -29,12 +30,14 @@ if TYPE_CHECKING:
 @click.option(
     "--at", "filters", metavar="DIM=N[,N...]", multiple=True, help="Repeatable: only the points with these sizes."
 )
+@click.option("--workload", metavar="NAME", help="For ops whose time depends on their inputs' values: which to time.")
 @options.jobs
 @options.common
 def bench(
     spec_names: Sequence[str],
     target: Target | None,
     filters: Sequence[str],
+    workload: str | None,
     jobs: int | None,
     cache: Cache,
     as_json: bool,
@@ -45,8 +48,13 @@ def bench(
     with contextlib.redirect_stdout(sys.stderr):
         from kernelforge.bench.run import benchmark
 
+        known = [name for op in sorted({key.op for key in points}) for name in known_ops()[op].reference().workloads]
+        if workload is not None and workload not in known:
+            problem = unknown_name("this benchmark", "workload", workload, known)
+            raise click.BadParameter(problem, param_hint="--workload")
         device = measuring_device(specs, target, terminal)
-        results = benchmark(Builder(cache, models=[device.model], jobs=jobs, progress=terminal), specs, device, points)
+        builder = Builder(cache, models=[device.model], jobs=jobs, progress=terminal)
+        results = benchmark(builder, specs, device, points, workload)
     if as_json:
         print_json(_json(results))
     else:
@@ -72,10 +80,10 @@ def _points(specs: Sequence[Spec], filters: Sequence[str]) -> dict[Key, tuple[st
     return chosen
 
 
-def _rates(row: "Row", results: "Results") -> dict[str, float]:
+def _rates(row: "Row", results: "Results") -> dict[str, float | None]:
     bandwidth, tflops = row.bytes_moved / row.microseconds / 1e3, row.flops / row.microseconds / 1e6
     return {
-        "speedup": min(row.peers.values()) / row.microseconds,
+        "speedup": min(row.peers.values()) / row.microseconds if row.peers else None,
         "gb_per_second": bandwidth,
         "share_of_copy": bandwidth / results.ceilings.copy_gb_per_second,
         "tflops": tflops,
@@ -97,7 +105,12 @@ def _json(results: "Results") -> Json:
         "points": points,
         "host": [{**time._asdict(), "key": time.key.to_json()} for time in results.host],
         "absent_peers": results.absent,
+        "workloads": results.workloads,
     }
+
+
+def _cell(form: str, value: float | None) -> str:
+    return "-" if value is None else form.format(value)
 
 
 def _print(results: "Results") -> None:
@@ -109,14 +122,13 @@ def _print(results: "Results") -> None:
         columns = list(dict.fromkeys(name for each in times for name, value in each.items() if value))
         cells = [
             [f"{row.key}{' *' * (row.choice.tuned_on != results.device.model or row.choice.stale)}"]
-            + [f"{value:,.2f}" if (value := each.get(name)) else "-" for name in columns]
-            + "{speedup:.2f}x {gb_per_second:,.0f} {share_of_copy:.0%} {tflops:.3g}".format(
-                **_rates(row, results)
-            ).split()
+            + [_cell("{:,.2f}", each.get(name)) for name in columns]
+            + list(map(_cell, ("{:.2f}x", "{:,.0f}", "{:.0%}", "{:.3g}"), _rates(row, results).values()))
             for row, each in zip(rows, times, strict=True)
         ]
         headers = ["point", *columns, "vs best peer", "GB/s", "of copy", "TFLOP/s"]
-        print_table(f"{op} on {results.device.model}, µs a call", headers, cells, 1)
+        workload = f", workload {results.workloads[op]}" if op in results.workloads else ""
+        print_table(f"{op} on {results.device.model}{workload}, µs a call", headers, cells, 1)
         if others := sorted({origin(row.choice) for row, line in zip(rows, cells, strict=True) if "*" in line[0]}):
             click.echo(f"* {' or '.join(others)}; `kernelforge tune` tunes it here")
         for peer, reason in results.absent[op].items():
@@ -124,7 +136,7 @@ def _print(results: "Results") -> None:
         click.echo()
 
     host = [
-        (key.op, key, call, f"{ours:,.2f}", f"{torch:,.2f}", f"{ours / torch:.2f}x")
+        (key.op, key, call, f"{ours:,.2f}", _cell("{:,.2f}", torch), _cell("{:.2f}x", torch and ours / torch))
         for key, call, ours, torch in results.host
     ]
     print_table("Host µs an eager call", ["op", "point", "call", "kernelforge", "torch", "ratio"], host, 3)

@@ -82,10 +82,10 @@ def _dispatch_tables(plan: LinkPlan) -> list[str]:
         boxes.setdefault((bucket.dtype, bucket.options), []).append(box)
 
     tree = Tree()
-    forms = [
-        _braces([_braces(_tensor(signature, t) for t in tensors), *tree.add(boxes.get((dtype, options), []))])
-        for dtype, options, tensors in signature.forms
-    ]
+    forms = []
+    for dtype, options, tensors in signature.forms:
+        wanted = _braces(_tensor(signature, tensor) for tensor in tensors)
+        forms.append(_braces([wanted, signature.selector(options), *tree.add(boxes.get((dtype, options), []))]))
     edges = map(_braces, tree.edges)
     return [_array("kf_form forms", forms), _array("kf_edge edges", edges), _array("int32_t routes", flat)]
 
@@ -117,6 +117,7 @@ def _tables(plan: LinkPlan, objects: Sequence[Object], cubins: Sequence[str]) ->
         "tensors": len(signature.tensors),
         "scalars": len(signature.scalars),
         "dims": len(signature.dims),
+        "ranged": sum(dim.ranged << index for index, dim in enumerate(signature.dims)),
         "out_may_be": sum(1 << signature.inputs.index(name) for name in signature.out_may_be),
         "form_count": len(signature.forms),
         "kernel_count": len(kernels),

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.keys import Config, Key, Options
-from kernelforge.signature import ITEM_BYTES, Dim, Form, Signature, Tensor
+from kernelforge.signature import ITEM_BYTES, Dim, Form, Keyword, Signature, Tensor
 from kernelforge.targets import Target
 
 if TYPE_CHECKING:
@@ -37,8 +37,10 @@ class Op:
     package: str
     dims: tuple[Dim, ...]
     dtypes: tuple[str, ...] = FLOAT_DTYPES
-    #: Each option's values, default first. A call selects them through its tensors' dtypes and shapes.
+    #: Each option's values, default first.
     options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The options that a call names. It selects the others through its tensors' dtypes and shapes.
+    keywords: tuple[str, ...] = ()
     inputs: tuple[str, ...]
     scalars: tuple[str, ...] = ()
     outputs: tuple[str, ...]
@@ -69,6 +71,7 @@ class Op:
             dims=self.dims,
             inputs=self.inputs,
             scalars=self.scalars,
+            keywords=tuple(Keyword(name, self.options[name]) for name in self.keywords),
             outputs=self.outputs,
             takes_out=self.takes_out,
             out_may_be=self.out_may_be,
@@ -82,7 +85,7 @@ class Op:
         return tuple(sorted((name, value) for name, value in chosen.items() if value != self.options[name][0]))
 
     def bytes_moved(self, key: Key) -> int:
-        """The least memory traffic of a call: each input read once and each output written once."""
+        """The traffic of a call that reads each input once and writes each output once."""
         tensors = self.signature.form(key.dtype, key.options).tensors
         return sum(ITEM_BYTES[tensor.dtype] * math.prod(map(key.size, tensor.dims)) for tensor in tensors)
 

@@ -1,11 +1,16 @@
 """What an op's `reference.py` states: its maths in torch, realistic inputs, and the peers to time it against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 
 from kernelforge.keys import Key
+
+Inputs = tuple[torch.Tensor, ...]
+#: What float32 arithmetic may lose where terms cancel, as a share of the output's root mean square.
+ARITHMETIC_SLACK = 3e-5
 
 
 class Peer(NamedTuple):
@@ -14,16 +19,32 @@ class Peer(NamedTuple):
     name: str
     #: The module that it needs. Without it, the peer is reported as not installed.
     module: str
-    #: Returns a function of the op's inputs, for use at a single shape.
+    #: Returns a function of the op's arguments, for use at a single shape.
     make: Callable[[], Callable[..., Any]]
+    #: Whether it can be timed on these inputs.
+    takes: Callable[[Key, Inputs], bool] = lambda key, inputs: True
+
+
+class Workload(NamedTuple):
+    """What to time at a key."""
+
+    #: The least memory traffic of a call.
+    bytes_moved: int
+    #: Inputs without end. No two sets have a call touch the same memory.
+    sets: Iterator[Inputs]
 
 
 class Reference(NamedTuple):
     #: Takes the op's arguments and works in float32, or in float64 when given that.
     compute: Callable[..., Any]
     #: The op's inputs at a key, on the generator's device.
-    inputs: Callable[[Key, torch.Generator], tuple[torch.Tensor, ...]]
+    inputs: Callable[[Key, torch.Generator], Inputs]
     peers: tuple[Peer, ...] = ()
+    #: For an op whose time depends on its inputs' values. The tuner uses the first.
+    workloads: Mapping[str, Callable[[Key, torch.Generator], Workload]] = MappingProxyType({})
+    slack: Callable[[Key], float] = lambda key: ARITHMETIC_SLACK
+    #: Whether `compute` reads a tensor on the host, so that a CUDA graph cannot hold it.
+    synchronises: bool = False
 
 
 def normal(shape: tuple[int, ...], dtype: str, generator: torch.Generator, std: float = 1.0) -> torch.Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelforge.errors import ArgumentError
+from kernelforge.errors import ArgumentError, quote
 from kernelforge.keys import Key
 from kernelforge.signature import Form, Signature, Tensor
 
@@ -59,18 +59,26 @@ def bind(signature: Signature, arguments: Mapping[str, Any]) -> list[Key]:
         if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
             raise ArgumentError(f"{op}: {name} must be a number or None, not {type(value).__name__}")
 
-    forms = list(signature.forms)
+    selection = {name: arguments.get(name, values[0]) for name, values in signature.keywords}
+    for name, values in signature.keywords:
+        if not isinstance(value := selection[name], str) or value not in values:
+            given = quote(value) if isinstance(value, str) else type(value).__name__
+            raise ArgumentError(f"{op}: {name} must be one of {', '.join(map(quote, values))}, not {given}")
+
+    forms = [form for form in signature.forms if signature.selection(form.options) == selection]
     for index, (name, tensor) in enumerate(tensors.items()):
         allowed = dict.fromkeys(form.tensors[index].dtype for form in forms)
         if dtype_name(tensor) not in allowed:
-            since = f", since {names[0]} is {dtype_name(tensors[names[0]])}" if index else ""
+            follows = index and any(form.tensors[index].dtype not in allowed for form in signature.forms)
+            since = f", since {names[0]} is {dtype_name(tensors[names[0]])}" if follows else ""
             raise ArgumentError(f"{op}: {name} is {dtype_name(tensor)}; it must be {' or '.join(allowed)}{since}")
         forms = [form for form in forms if form.tensors[index].dtype == dtype_name(tensor)]
 
     fits = [_fit(signature, form, tensors) for form in forms]
     if keys := [fit for fit in fits if isinstance(fit, Key)]:
         return keys
-    raise ArgumentError(f"{op}: {fits[0]}")
+    with_keywords = "".join(f"with {name}={quote(value)}, " for name, value in selection.items())
+    raise ArgumentError(f"{op}: {with_keywords}{fits[0]}")
 
 
 def _fit(signature: Signature, form: Form, tensors: Mapping[str, torch.Tensor]) -> Key | str:

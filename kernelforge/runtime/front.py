@@ -4,13 +4,15 @@ It does what the library cannot: it sees autograd, subclasses and lazy negation,
 so that outputs are ordinary tensors and running out of memory is a `torch.OutOfMemoryError`.
 """
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from kernelforge.runtime.arguments import allocate, bind, check_tensor
-from kernelforge.signature import Signature
+from kernelforge.runtime.native import selecting
+from kernelforge.signature import Form, Signature, Tensor
 
 if TYPE_CHECKING:
     from kernelforge.runtime.dispatch import Dispatcher
@@ -21,34 +23,59 @@ def _check(signature: Signature, name: str) -> str:
     return f"if {unusual}: _check_tensor({signature.op!r}, {name!r}, {name})"
 
 
-def _like(signature: Signature, output: str) -> str | None:
-    """An input that always has an output's dtype and shape."""
+def _empty(signature: Signature, forms: Sequence[Form], output: str) -> str | None:
+    """An expression that allocates an output, where the inputs give its dtype and shape alike in all the forms."""
     at = signature.tensors.index(output)
-    for index, name in enumerate(signature.inputs):
-        if all(form.tensors[index] == form.tensors[at] for form in signature.forms):
-            return name
-    return None
 
+    def first_input(fits: Callable[[Tensor, Tensor], bool]) -> tuple[int, str] | None:
+        inputs = enumerate(signature.inputs)
+        return next((each for each in inputs if all(fits(f.tensors[each[0]], f.tensors[at]) for f in forms)), None)
 
-def _source(signature: Signature, bumps_version: bool) -> str:
-    inputs, outputs = ", ".join(signature.inputs), ", ".join(signature.outputs)
-    given = [*signature.inputs, *signature.scalars, *["out"] * signature.takes_out]
-    arguments = "{" + ", ".join(f"{name!r}: {name}" for name in given) + "}"
-
-    likes = [_like(signature, output) for output in signature.outputs]
-    if all(likes):
+    if like := first_input(operator.eq):
         # Parsing the keyword costs torch more than asking whether it is needed.
         empty = "_empty_like({0}) if {0}.is_contiguous() else _empty_like({0}, memory_format=_contiguous)"
-        allocation = f"{outputs} = " + ", ".join(map(empty.format, likes))
+        return empty.format(like[1])
+    same_dtype = first_input(lambda given, wanted: given.dtype == wanted.dtype)
+    shapes = {tuple((tensor.dims, tensor.folded) for tensor in form.tensors) for form in forms}
+    tensors = forms[0].tensors
+    if not same_dtype or len(shapes) > 1 or any(tensor.folded for tensor in tensors):
+        return None
+    sizes: dict[str, str] = {}
+    for name, tensor in zip(signature.inputs, tensors, strict=False):
+        for axis, dim in enumerate(tensor.dims):
+            sizes.setdefault(dim, f"{name}.shape[{axis}]")
+    return f"{same_dtype[1]}.new_empty(({''.join(f'{sizes[dim]}, ' for dim in tensors[at].dims)}))"
+
+
+def _call(signature: Signature, mode: int, selector: int, arguments: str) -> list[str]:
+    """The statements that find the outputs and call the library, for one setting of the keywords."""
+    inputs, outputs = ", ".join(signature.inputs), ", ".join(signature.outputs)
+    forms = [form for form in signature.forms if signature.selector(form.options) == selector]
+    empties = [empty for output in signature.outputs if (empty := _empty(signature, forms, output))]
+    if len(empties) == len(signature.outputs):
+        steps = [f"{outputs} = {', '.join(empties)}"]
     else:
-        allocation = f"{outputs}, = _allocate(_signature, _bind(_signature, {arguments})[0], ({inputs},))"
-    steps = [_check(signature, name) for name in signature.inputs]
+        steps = [f"{outputs}, = _allocate(_signature, _bind(_signature, {arguments})[0], ({inputs},))"]
     if signature.takes_out:
-        steps += [f"if out is None: {allocation}", "else:", f"    {_check(signature, 'out')}", f"    {outputs} = out"]
-    else:
-        steps.append(allocation)
+        steps = [f"if out is None: {steps[0]}", "else:", f"    {_check(signature, 'out')}", f"    {outputs} = out"]
     values = ", ".join([*signature.tensors, *signature.scalars])
-    steps.append(f"_failure = _entries[{signature.inputs[0]}.device](_mode, {values})")
+    return [*steps, f"_failure = _entries[{signature.inputs[0]}.device]({mode | selecting(selector)}, {values})"]
+
+
+def _source(signature: Signature, mode: int, bumps_version: bool) -> str:
+    outputs = ", ".join(signature.outputs)
+    given = [*signature.inputs, *signature.selections[0], *signature.scalars, *["out"] * signature.takes_out]
+    arguments = "{" + ", ".join(f"{name!r}: {name}" for name in given) + "}"
+
+    steps = [_check(signature, name) for name in signature.inputs]
+    if signature.keywords:
+        for selector, selection in enumerate(signature.selections):
+            condition = " and ".join(f"{name} == {value!r}" for name, value in selection.items())
+            steps.append(f"{'elif' if selector else 'if'} {condition}:")
+            steps += [f"    {step}" for step in _call(signature, mode, selector, arguments)]
+        steps.append("else: raise ValueError")
+    else:
+        steps += _call(signature, mode, 0, arguments)
 
     lines = [
         "try:",
@@ -77,12 +104,11 @@ def make_front(dispatcher: "Dispatcher", mode: int, *, bumps_version: bool) -> C
         "_allocate": allocate,
         "_bind": bind,
         "_signature": signature,
-        "_mode": mode,
         "_entries": dispatcher.entries,
         "_blame": dispatcher.blame,
         "_fail": dispatcher.fail,
     }
-    exec(compile(_source(signature, bumps_version), f"<kernelforge {signature.op}>", "exec"), scope)
+    exec(compile(_source(signature, mode, bumps_version), f"<kernelforge {signature.op}>", "exec"), scope)
     front: Callable[..., Any] = scope[signature.op]
     front.__doc__ = signature.summary
     return front

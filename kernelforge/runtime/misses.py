@@ -39,6 +39,9 @@ def _spec_line(signature: Signature, key: Key, served: Sequence[Served]) -> str:
 
 def describe_miss(signature: Signature, key: Key, target: str, served: Sequence[Served]) -> str:
     lines = [f"no {key.op} kernel for {key} on {target}"]
+    # Any range serves a size of 0.
+    sizes = zip(key.dims, signature.dims, strict=True)
+    key = key._replace(dims=tuple((name, size or int(dim.ranged)) for (name, size), dim in sizes))
     ranked = sorted(served, key=lambda item: _distance(key, item.variant))
     for item in ranked[:_NEAREST_SHOWN]:
         differences = _differences(key, item.variant)

@@ -13,6 +13,11 @@ PDL = 1
 DRY_RUN = 2
 
 
+def selecting(selector: int) -> int:
+    """The mode bits that stand for the values of an op's keywords."""
+    return selector << 2
+
+
 def pinned(kernel: int) -> int:
     """The mode bits that run one kernel of a library, whatever dispatch would pick."""
     return (kernel + 1) << 8

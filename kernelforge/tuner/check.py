@@ -7,12 +7,11 @@ import torch
 
 from kernelforge.keys import Key
 from kernelforge.ops.declaration import Op
+from kernelforge.ops.reference import ARITHMETIC_SLACK
 from kernelforge.runtime.arguments import allocate
 from kernelforge.signature import ITEM_BYTES
 from kernelforge.tuner.trials import Launch
 
-# What float32 arithmetic may lose where terms cancel, as a share of the output's root mean square.
-ARITHMETIC_SLACK = 3e-5
 # Outputs are compared in pieces of this many elements, which keeps the temporaries small.
 _PIECE = 1 << 22
 
@@ -25,15 +24,15 @@ def as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
     return (result,) if isinstance(result, torch.Tensor) else tuple(result)
 
 
-def in_float64(op: Op, inputs: Sequence[torch.Tensor], **scalars: float | None) -> tuple[torch.Tensor, ...]:
+def in_float64(op: Op, inputs: Sequence[torch.Tensor], **keywords: object) -> tuple[torch.Tensor, ...]:
     widened = [tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs]
-    return as_tuple(op.reference().compute(*widened, **scalars))
+    return as_tuple(op.reference().compute(*widened, **keywords))
 
 
-def compare(name: str, got: torch.Tensor, want: torch.Tensor) -> float:
+def compare(name: str, got: torch.Tensor, want: torch.Tensor, slack: float = ARITHMETIC_SLACK) -> float:
     """The largest error as a share of the tolerance: one unit in the last place, and the arithmetic's slack."""
     limits = torch.finfo(got.dtype)
-    floor = ARITHMETIC_SLACK * float(want.norm()) / want.numel() ** 0.5 + limits.smallest_normal * limits.eps
+    floor = slack * float(want.norm()) / want.numel() ** 0.5 + limits.smallest_normal * limits.eps
 
     def shares() -> Iterator[torch.Tensor]:
         for ours, exact in zip(got.flatten().split(_PIECE), want.flatten().split(_PIECE), strict=True):
@@ -60,10 +59,11 @@ class Case:
     def __init__(self, op: Op, key: Key, device: torch.device) -> None:
         self._op, self._key = op, key
         self._inputs = op.reference().inputs(key, torch.Generator(device).manual_seed(0))
-        self._wanted = in_float64(op, self._inputs)
+        self._wanted = in_float64(op, self._inputs, **op.signature.selection(key.options))
 
     def check(self, launch: Launch) -> float:
         """Outputs start as NaN, so that an element which is never written cannot pass."""
         outputs = [output.fill_(torch.nan) for output in allocate(self._op.signature, self._key, self._inputs)]
         launch(self._inputs, outputs)
-        return max(compare(*each) for each in zip(self._op.outputs, outputs, self._wanted, strict=True))
+        slack = self._op.reference().slack(self._key)
+        return max(compare(*each, slack) for each in zip(self._op.outputs, outputs, self._wanted, strict=True))

@@ -16,7 +16,7 @@ from kernelforge.spec import Spec
 from kernelforge.store.tuning import Record, Timing, write_records
 from kernelforge.tuner.check import Case, WrongResultError
 from kernelforge.tuner.device import Device
-from kernelforge.tuner.timing import Rival, Stopwatch
+from kernelforge.tuner.timing import Rival, Stopwatch, find_workload
 from kernelforge.tuner.trials import Launch, Trials, build_trials
 
 _ROUNDS = 11
@@ -151,8 +151,9 @@ def _tune_point(trials: Trials, chooser: Chooser, point: _Point, device: Device)
 
 
 def _time(op: Op, key: Key, launches: dict[Config, Launch], device: Device) -> dict[Config, float]:
-    stopwatch = Stopwatch(device.torch, op.bytes_moved(key))
-    sets = [(inputs, allocate(op.signature, key, inputs)) for inputs in stopwatch.input_sets(op, key)]
+    workload = find_workload(op, key, device.torch)
+    stopwatch = Stopwatch(device.torch, workload.bytes_moved)
+    sets = [(inputs, allocate(op.signature, key, inputs)) for inputs in stopwatch.input_sets(workload)]
 
     def rival(launch: Launch) -> Rival:
         return lambda index: launch(*sets[index])

@@ -1,7 +1,9 @@
-"""Timing rivals side by side. Each round runs them all, in the reverse of the last round's order."""
+"""Timing rivals side by side, in rounds that each run them all."""
 
 import collections
+import itertools
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +13,7 @@ import torch
 
 from kernelforge.keys import Key
 from kernelforge.ops.declaration import Op
+from kernelforge.ops.reference import Inputs, Workload
 
 Name = TypeVar("Name")
 #: Makes one call on the set of tensors with that index, and returns any that it allocates.
@@ -25,13 +28,30 @@ _CPU_SAMPLE_SECONDS = 0.002
 
 
 def medians(samples: Mapping[Name, Sample], rounds: int) -> dict[Name, float]:
+    """Each order is followed by its reverse, then by a new one: a chip at its power limit favours some neighbours."""
     taken: dict[Name, list[float]] = {name: [] for name in samples}
-    order = list(samples)
-    for _ in range(rounds):
+    order, chance = list(samples), random.Random(0)
+    for number in range(rounds):
         for name in order:
             taken[name].append(samples[name]())
-        order.reverse()
+        if number % 2:
+            chance.shuffle(order)
+        else:
+            order.reverse()
     return {name: statistics.median(values) for name, values in taken.items()}
+
+
+def workload_name(op: Op, wanted: str | None) -> str | None:
+    """The wanted workload if the op has it, else its first, if any."""
+    workloads = op.reference().workloads
+    return wanted if wanted in workloads else next(iter(workloads), None)
+
+
+def find_workload(op: Op, key: Key, device: torch.device, wanted: str | None = None) -> Workload:
+    reference, generator = op.reference(), torch.Generator(device).manual_seed(1)
+    if name := workload_name(op, wanted):
+        return reference.workloads[name](key, generator)
+    return Workload(op.bytes_moved(key), (reference.inputs(key, generator) for _ in itertools.count()))
 
 
 class Stopwatch:
@@ -49,9 +69,8 @@ class Stopwatch:
             self.sets = min(max(math.ceil(_L2_MULTIPLE * self._l2_bytes / nbytes), 2), _MOST_SETS)
             self._calls = self.sets * max(min(_BYTES_A_REPLAY // nbytes, _MOST_SETS) // self.sets, 1)
 
-    def input_sets(self, op: Op, key: Key) -> list[tuple[torch.Tensor, ...]]:
-        generator = torch.Generator(self._device).manual_seed(1)
-        return [op.reference().inputs(key, generator) for _ in range(self.sets)]
+    def input_sets(self, workload: Workload) -> list[Inputs]:
+        return list(itertools.islice(workload.sets, self.sets))
 
     def measure(self, rivals: Mapping[Name, Rival], rounds: int) -> dict[Name, float]:
         """Each rival's median microseconds a call."""

@@ -10,7 +10,7 @@ from kernelforge.compiler.link import LinkPlan
 from kernelforge.compiler.objects import plan_objects
 from kernelforge.errors import LaunchError
 from kernelforge.ops.declaration import Kernel, Op
-from kernelforge.runtime.native import PDL, Native, map_library, pinned
+from kernelforge.runtime.native import PDL, Native, map_library, pinned, selecting
 from kernelforge.targets import Target
 
 #: Takes an op's inputs and its outputs.
@@ -25,7 +25,9 @@ class Trials(NamedTuple):
     indices: Mapping[Kernel, int]
 
     def launcher(self, kernel: Kernel, *, pdl: bool = True) -> Launch:
-        mode, scalars = pinned(self.indices[kernel]) | (PDL if pdl else 0), [None] * len(self.op.scalars)
+        selector = self.op.signature.selector(kernel.family.options)
+        mode = pinned(self.indices[kernel]) | selecting(selector) | (PDL if pdl else 0)
+        scalars = [None] * len(self.op.scalars)
 
         def launch(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
             if failure := self.native.call(mode, *inputs, *outputs, *scalars):

@@ -84,9 +84,10 @@ def test_the_built_in_specs_cross_compile_with_current_h100_records(cache):
 def test_the_other_targets_compile(cache, tmp_path):
     chips = ["sm_80", "sm_89", "sm_100a", "sm_120a"]
     targets = [word for chip in chips for word in ("--target", chip)]
-    cli("build", write_spec(tmp_path, "model", add_entry(dtype="bfloat16"), GLA), *targets, "--cache", cache)
+    gemm = "op: grouped_gemm, dtypes: bfloat16, options: {layout: [nn, tt]}, shapes: {rows: 999, groups: 2, n: 8, k: 8}"
+    cli("build", write_spec(tmp_path, "model", add_entry(dtype="bfloat16"), GLA, gemm), *targets, "--cache", cache)
     built = [(library.op, library.target) for library in Cache(cache).current().libraries]
-    assert built == [(op, chip) for op in ("add", "gla_decode") for chip in sorted(chips)]
+    assert built == [(op, chip) for op in ("add", "gla_decode", "grouped_gemm") for chip in sorted(chips)]
 
 
 def test_cpu_needs_no_nvcc_and_keeps_other_targets(cache, tmp_path, monkeypatch):

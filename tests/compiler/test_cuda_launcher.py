@@ -10,7 +10,7 @@ import tvm_ffi
 from kernelforge import CacheError, LaunchError
 from kernelforge.ops import known_ops
 from kernelforge.runtime.dispatch import Dispatcher
-from kernelforge.runtime.native import DRY_RUN, PDL
+from kernelforge.runtime.native import DRY_RUN, PDL, selecting
 from kernelforge.store.cache import Cache
 from tests.helpers import add_entry, build, write_spec
 from tests.sample_ops.op import OPS as SAMPLE_OPS
@@ -27,6 +27,7 @@ def built(tmp_path_factory):
         add_entry(4096, "9..12", "float16") + ", strategies: direct",
         add_entry(1000, f"1..{2**40}", "float16") + ", tune_at: {rows: 1}",
         "op: gla_decode, dtypes: bfloat16, shapes: {batch: 1..4, heads: 2, dim_k: 64, dim_v: 64}",
+        "op: grouped_gemm, dtypes: float16, options: {layout: tt}, shapes: {rows: 99..104, groups: 2, n: 8, k: 16}",
         "op: widen, dtypes: float16, shapes: {rows: 1..1000, cols: 64}",
         *(f"op: twice, dtypes: float32, strategies: {s}, shapes: {{rows: 1, cols: {n}}}" for s, n in WAITS.items()),
     ]
@@ -86,6 +87,15 @@ def test_a_view_takes_the_first_kernel_that_allows_it(call, driver):
     assert all("strided" in launch["kernel"] for launch in driver.launches)
     # 500 vectors, and then 4,000 single elements.
     assert [launch["grid"][0] for launch in driver.launches] == [2, 16, 16]
+
+
+def test_grouped_gemm_is_one_launch_and_leaves_tma_where_it_must(call, driver):
+    for rows in (104, 99, 0):
+        a, b, c = (torch.empty(shape, dtype=torch.float16) for shape in ((rows, 8), (16, rows), (2, 8, 16)))
+        assert call("grouped_gemm", a, b, torch.empty(2, dtype=torch.int32), c, mode=PDL | selecting(3)) is None
+    assert [launch["kernel"].split("_")[3] for launch in driver.launches] == ["persistent", "tiled", "tiled"]
+    # The first has a block for each of the stand-in's multiprocessors, and the others one for each tile.
+    assert [(launch["grid"][0], launch["pdl"]) for launch in driver.launches] == [(50, 1), (2, 1), (2, 1)]
 
 
 def test_scalars_and_shared_memory_reach_the_kernel(call, driver):

@@ -30,8 +30,9 @@ def object_keys():
         ("ops/gla/kernel.py", "# A comment.", []),
         ("ops/gla/reference.py", "X = 1", []),
         ("ops/gla/kernel.py", "X = 1", ["gla_decode"]),
-        ("ops/dsl.py", "X = 1", ["add", "gla_decode"]),
-        ("compiler/glue.py", "X = 1", ["add", "gla_decode"]),
+        ("ops/grouped_gemm/schedule.py", "X = 1", ["grouped_gemm"]),
+        ("ops/dsl.py", "X = 1", ["add", "gla_decode", "grouped_gemm"]),
+        ("compiler/glue.py", "X = 1", ["add", "gla_decode", "grouped_gemm"]),
     ],
 )
 def test_an_edit_in_a_copy_of_the_source_changes_only_the_keys_it_shapes(tmp_path, file, addition, rebuilt):

@@ -13,7 +13,7 @@ from kernelforge.store.cache import Cache
 from kernelforge.targets import TARGETS
 from kernelforge.tuner.check import as_tuple
 from kernelforge.tuner.trials import build_trials
-from tests.helpers import OPS, VARIANTS, assert_right, inputs_at
+from tests.helpers import OPS, VARIANTS, assert_right, inputs_at, keywords_at
 
 every_op = pytest.mark.parametrize("op", OPS)
 every_variant = pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: f"{variant.op} {variant}")
@@ -29,20 +29,24 @@ def first_ranged(op):
     return known_ops()[op].signature.first_ranged
 
 
+def junk(tensor):
+    return torch.nan if tensor.is_floating_point() else -12345
+
+
 def padded(tensor, axis, extra):
     shape = list(tensor.shape)
     shape[axis] += extra
-    return tensor.new_full(shape, torch.nan).narrow(axis, extra, tensor.shape[axis]).copy_(tensor)
+    return tensor.new_full(shape, junk(tensor)).narrow(axis, extra, tensor.shape[axis]).copy_(tensor)
 
 
 VIEWS = {
     "rows padded by a vector": lambda t: padded(t, -1, 8),
     "rows padded by an element": lambda t: padded(t, -1, 1),
-    "a slice of a fused buffer": lambda t: padded(t.flatten(1), 1, 64).unflatten(1, t.shape[1:]),
+    "a slice of a fused buffer": lambda t: padded(t.reshape(len(t), -1), 1, 64).view(t.shape),
     "misaligned": lambda t: padded(t.flatten(), 0, 1).view(t.shape),
-    "transposed": lambda t: t.transpose(-1, -2).contiguous().transpose(-1, -2),
-    "every other element": lambda t: torch.stack([t, t * torch.nan], -1)[..., 0],
-    "expanded": lambda t: t[:1].expand(t.shape),
+    "transposed": lambda t: t.mT.contiguous().mT if t.dim() > 1 else t,
+    "every other element": lambda t: torch.stack([t, torch.full_like(t, junk(t))], -1)[..., 0],
+    "expanded": lambda t: t[-1:].expand(t.shape),
 }
 
 
@@ -56,9 +60,9 @@ def test_both_ends_of_a_variant_are_right(kernels, device, variant):
     for key in (variant.lowest, variant.highest):
         inputs = inputs_at(key, device)
         before = [tensor.clone() for tensor in inputs]
-        result = getattr(kernels, key.op)(*inputs)
-        assert_right(key.op, result, inputs)
-        wanted = as_tuple(known_ops()[key.op].reference().compute(*inputs))
+        result = getattr(kernels, key.op)(*inputs, **keywords_at(key))
+        assert_right(key.op, result, inputs, **keywords_at(key))
+        wanted = as_tuple(known_ops()[key.op].reference().compute(*inputs, **keywords_at(key)))
         assert [(type(t), t.dtype, t.device) for t in as_tuple(result)] == [
             (type(t), t.dtype, t.device) for t in wanted
         ]
@@ -90,7 +94,7 @@ def test_every_config_is_right_and_keeps_within_its_outputs(op, device, target, 
                 assert "layout" in str(refusal)
                 assert kernel.config in declared.view_configs(kernel.family, chip)[:-1]
                 continue
-            assert_right(op, outputs, inputs)
+            assert_right(op, outputs, inputs, **keywords_at(key))
             assert all(flat[:256].isnan().all() and flat[-256:].isnan().all() for flat in guarded), kernel
 
 
@@ -101,13 +105,13 @@ def test_views_are_right(kernels, device, op, view):
         plain = inputs_at(key, device)
         for changed in [*([index] for index in range(len(plain))), range(len(plain))]:
             inputs = [VIEWS[view](tensor) if index in changed else tensor for index, tensor in enumerate(plain)]
-            assert_right(op, getattr(kernels, op)(*inputs), inputs)
+            assert_right(op, getattr(kernels, op)(*inputs, **keywords_at(key)), inputs, **keywords_at(key))
 
 
 @every_op
 def test_an_axis_of_size_one_may_have_any_stride(kernels, device, op):
     plain = inputs_at(key_of(op, **{first_ranged(op): 1}), device)
-    inputs = [tensor.as_strided(tensor.shape, (12345, *tensor.stride()[1:])) for tensor in plain]
+    inputs = [t.as_strided(t.shape, (12345, *t.stride()[1:])) if len(t) == 1 else t for t in plain]
     assert_right(op, getattr(kernels, op)(*inputs), inputs)
 
 
@@ -146,6 +150,8 @@ SPOILERS = {
 def test_an_invalid_tensor_is_named(kernels, device, op, problem):
     good = inputs_at(key_of(op), device)
     for index, name in enumerate(known_ops()[op].inputs):
+        if problem == "needs a gradient" and not good[index].is_floating_point():
+            continue
         inputs = [*good[:index], SPOILERS[problem](good[index]), *good[index + 1 :]]
         with pytest.raises(ArgumentError, match=f"^{op}: {name} {problem}"):
             getattr(kernels, op)(*inputs)
@@ -154,9 +160,13 @@ def test_an_invalid_tensor_is_named(kernels, device, op, problem):
 
 @every_op
 def test_shapes_that_disagree_are_refused(kernels, device, op):
-    good = inputs_at(key_of(op), device)
+    key = key_of(op)
+    good = inputs_at(key, device)
+    dims = [tensor.dims for tensor in known_ops()[op].signature.form(key.dtype, key.options).tensors[: len(good)]]
     for index, name in enumerate(known_ops()[op].inputs):
-        for spoiled in (good[index][1:], good[index][..., 1:], good[index][None], good[index].flatten()[0]):
+        shared = [axis for axis, dim in enumerate(dims[index]) if sum(dim in each for each in dims) > 1]
+        shortened = [good[index].narrow(axis, 1, good[index].shape[axis] - 1) for axis in shared]
+        for spoiled in (*shortened, good[index][None], good[index].flatten()[0]):
             with pytest.raises(ArgumentError, match=rf"\b{name} has"):
                 getattr(kernels, op)(*good[:index], spoiled, *good[index + 1 :])
 
@@ -165,7 +175,7 @@ def test_shapes_that_disagree_are_refused(kernels, device, op):
 def test_parameters_are_served_without_grad_mode(kernels, device, op):
     inputs = inputs_at(key_of(op), device)
     for mode in (torch.no_grad, torch.inference_mode):
-        parameters = list(map(torch.nn.Parameter, inputs))
+        parameters = [torch.nn.Parameter(tensor, tensor.is_floating_point()) for tensor in inputs]
         with mode():
             assert_right(op, getattr(kernels, op)(*parameters), inputs)
 

@@ -6,7 +6,7 @@ import torch
 import kernelforge
 from kernelforge import ArgumentError
 from kernelforge.tuner.check import as_tuple
-from tests.helpers import OPS, VARIANTS, add_entry, assert_right, build, inputs_at, python, write_spec
+from tests.helpers import OPS, VARIANTS, add_entry, assert_right, build, inputs_at, keywords_at, python, write_spec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
 KEYS = [next(variant.highest for variant in reversed(VARIANTS) if variant.op == op) for op in OPS]
@@ -15,16 +15,16 @@ KEYS = [next(variant.highest for variant in reversed(VARIANTS) if variant.op == 
 def test_a_first_call_inside_capture_replays_with_new_inputs(device, target, cache_for):
     program = """
         import sys, torch, kernelforge
-        from tests.helpers import VARIANTS, assert_right, inputs_at
+        from tests.helpers import VARIANTS, assert_right, inputs_at, keywords_at
         kernels = kernelforge.load(sys.argv[1])
         for key in {variant.op: variant.highest for variant in VARIANTS}.values():
             inputs, graph = inputs_at(key, "cuda"), torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                result = getattr(kernels, key.op)(*inputs)
+                result = getattr(kernels, key.op)(*inputs, **keywords_at(key))
             for tensor, fresh in zip(inputs, inputs_at(key, "cuda", seed=1)):
                 tensor.copy_(fresh)
             graph.replay()
-            assert_right(key.op, result, inputs)
+            assert_right(key.op, result, inputs, **keywords_at(key))
             print(key.op)
     """
     assert python(program, cache_for(target)).split() == OPS
@@ -40,9 +40,9 @@ def test_a_call_follows_a_slow_producer_on_a_side_stream(kernels, device, key):
         torch.cuda._sleep(100_000_000)
         for tensor, value in zip(inputs, wanted, strict=True):
             tensor.copy_(value)
-        result = getattr(kernels, key.op)(*inputs)
+        result = getattr(kernels, key.op)(*inputs, **keywords_at(key))
     torch.cuda.synchronize()
-    assert_right(key.op, result, wanted)
+    assert_right(key.op, result, wanted, **keywords_at(key))
 
 
 @pytest.mark.parametrize("in_graph", [False, True], ids=["eager", "graph"])
@@ -111,8 +111,8 @@ def test_running_out_of_memory_is_torchs_own_error(kernels, device):
 @pytest.mark.parametrize("key", KEYS, ids=OPS)
 def test_results_are_the_same_without_pdl(kernels, device, target, cache_for, key):
     inputs = inputs_at(key, device)
-    plain = getattr(kernelforge.load(cache_for(target), pdl=False), key.op)(*inputs)
-    assert all(map(torch.equal, as_tuple(plain), as_tuple(getattr(kernels, key.op)(*inputs))))
+    plain = getattr(kernelforge.load(cache_for(target), pdl=False), key.op)(*inputs, **keywords_at(key))
+    assert all(map(torch.equal, as_tuple(plain), as_tuple(getattr(kernels, key.op)(*inputs, **keywords_at(key)))))
 
 
 def test_more_than_2_to_the_31_elements(device, target, cache, tmp_path):

@@ -11,8 +11,9 @@
 
 #define KF_EXPORT __attribute__((visibility("default")))
 
-/* The first argument of a call. The bits from PINNED_SHIFT hold 1 + a kernel's index, to bypass dispatch. */
-enum { MODE_PDL = 1, MODE_DRY_RUN = 2, PINNED_SHIFT = 8 };
+/* The first argument of a call. The bits from SELECTOR_SHIFT stand for the values of the op's keywords, and those from
+   PINNED_SHIFT hold 1 + a kernel's index, to bypass dispatch. */
+enum { MODE_PDL = 1, MODE_DRY_RUN = 2, SELECTOR_SHIFT = 2, PINNED_SHIFT = 8 };
 
 bool kf_fail(kf_call *call, const char *format, ...) {
   va_list values;
@@ -138,10 +139,17 @@ static bool make_views(kf_call *call, const kf_form *form, const DLTensor **tens
   return true;
 }
 
-static const int32_t *find_route(const kf_call *call, const kf_form *form) {
-  int32_t next = form->next, count = form->count;
-  for (int d = 0; d < kf_tables.dims; d++) {
+/* Walks the decision tree from the level of dimension `d`. */
+static const int32_t *find_route(const kf_call *call, int d, int32_t next, int32_t count) {
+  for (; d < kf_tables.dims; d++) {
     int32_t lo = next, hi = next + count;
+    /* A sum over nothing still has an output to write. No range holds 0, so any range serves it. */
+    if (!call->dims[d] && kf_tables.ranged >> d & 1) {
+      const int32_t *route = NULL;
+      for (; lo < hi && !route; lo++)
+        route = find_route(call, d + 1, kf_tables.edges[lo].next, kf_tables.edges[lo].count);
+      return route;
+    }
     while (lo < hi) {
       int32_t middle = lo + (hi - lo) / 2;
       if (kf_tables.edges[middle].hi < call->dims[d]) lo = middle + 1;
@@ -178,14 +186,16 @@ static bool serve(kf_call *call, const TVMFFIAny *values, int32_t count) {
   int64_t mode = values[0].v_int64, pinned = mode >> PINNED_SHIFT;
   if (pinned < 0 || pinned > kf_tables.kernel_count) return kf_fail(call, "invalid");
   call->pdl = mode & MODE_PDL;
+  int selector = (mode & ((1 << PINNED_SHIFT) - 1)) >> SELECTOR_SHIFT;
 
   bool valid = false;
   for (const kf_form *form = kf_tables.forms; form < kf_tables.forms + kf_tables.form_count; form++) {
-    if (!bind(call, form, tensors)) continue;
+    if (form->selector != selector || !bind(call, form, tensors)) continue;
     valid = true;
     if (!make_views(call, form, tensors) || !kf_check_overlap(call)) return false;
     if (outputs_are_empty(call)) return true;
-    const int32_t only[] = {(int32_t)pinned - 1, -1}, *route = pinned ? only : find_route(call, form);
+    const int32_t only[] = {(int32_t)pinned - 1, -1};
+    const int32_t *route = pinned ? only : find_route(call, 0, form->next, form->count);
     if (route) return follow_route(call, route, mode & MODE_DRY_RUN);
   }
   return kf_fail(call, valid ? "miss" : "invalid");

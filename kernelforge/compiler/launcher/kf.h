@@ -49,6 +49,7 @@ typedef struct {
 
 typedef struct {
   kf_tensor tensors[KF_MAX_TENSORS];
+  int selector; /* which values of the op's keywords it is for */
   int32_t next, count;
 } kf_form;
 
@@ -66,6 +67,7 @@ typedef struct {
   int device_type;  /* as in DLPack */
   int cuda_version; /* the oldest driver that loads the objects, as the driver states it */
   int inputs, tensors, scalars, dims;
+  unsigned ranged;     /* a bit for each dimension */
   unsigned out_may_be; /* a bit for each input */
   int form_count, kernel_count, object_count;
   const kf_form *forms;

@@ -1,0 +1,95 @@
+"""The four layouts as one product: an output of `height` by `width`, summed over `depth`.
+
+In nt and nn a group's rows are the height, and in tn and tt they are the depth.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import tilelang.language as T
+
+from kernelforge.ops.dsl import Expr, strided
+
+if TYPE_CHECKING:
+    from kernelforge.keys import Key
+
+WARP = 32
+VECTOR = 8  # elements in 16 bytes
+SLAB = 64  # the rows of one WGMMA
+#: TileLang's options for a kernel that states its own bounds, barriers and pipeline.
+BY_HAND = {
+    "tl.disable_warp_specialized": True,
+    "tl.disable_thread_storage_sync": True,
+    "tl.disable_safe_memory_legalize": True,
+    "tl.disable_shared_memory_reuse": True,
+    "tl.disable_buffer_init_check": True,
+}
+#: Row numbers are 32-bit, and a tile may reach past the last row.
+MOST_ROWS = 2**31 - 2**12
+Index = tuple[Expr, ...]
+
+
+class Tile(NamedTuple):
+    """One group's output from `top` to `bottom`, starting at column `left`, summed from `begin` to `end`."""
+
+    group: Expr
+    top: Expr
+    bottom: Expr
+    left: Expr
+    begin: Expr
+    end: Expr
+
+
+class Problem:
+    """A family's sizes and tensor parameters. Rows are contiguous, unless `any_strides`."""
+
+    def __init__(self, family: "Key", *, any_strides: bool) -> None:
+        layout = dict(family.options).get("layout", "nt")
+        self.dtype = family.dtype
+        self.rows = T.dynamic("rows")
+        self.groups, n, k = (family.size(name) for name in ("groups", "n", "k"))
+        self.sums_rows, self.transpose_b = (letter == "t" for letter in layout)
+        self.height: Expr = n if self.sums_rows else self.rows
+        self.width = k if self.sums_rows else n
+        self.depth: Expr = self.rows if self.sums_rows else k
+
+        shapes = {
+            "a": self.in_a(self.height, self.depth),
+            "b": self.in_b(self.groups, self.depth, self.width),
+            "c": self.in_c(self.groups, self.height, self.width),
+        }
+        self.a, self.b, self.c = (
+            strided(name, shape, self.dtype, len(shape) - (not any_strides)) for name, shape in shapes.items()
+        )
+        self.ends = strided("ends", (self.groups,), "int32", 1)
+
+    def first_depth(self, tile: Tile) -> Expr:
+        """Where a tile's first step starts. In tt a group may start within a vector of b, and a load cannot."""
+        return tile.begin // VECTOR * VECTOR if self.sums_rows and self.transpose_b else tile.begin
+
+    def steps(self, tile: Tile, block_k: int) -> Expr:
+        if not self.sums_rows:
+            return -(-self.depth // block_k)
+        return T.Select(tile.end > tile.begin, T.ceildiv(tile.end - self.first_depth(tile), block_k), 0)
+
+    # These put sizes, indices or slices in the order of a tensor's axes.
+
+    def in_a(self, height: Expr, depth: Expr) -> Index:
+        return (depth, height) if self.sums_rows else (height, depth)
+
+    def in_b_tile(self, depth: Expr, width: Expr) -> Index:
+        return (width, depth) if self.transpose_b else (depth, width)
+
+    def in_b(self, group: Expr, depth: Expr, width: Expr) -> Index:
+        return (*[group] * (not self.sums_rows), *self.in_b_tile(depth, width))
+
+    def in_c(self, group: Expr, height: Expr, width: Expr) -> Index:
+        return (*[group] * self.sums_rows, height, width)
+
+
+def span(first: Expr, size: int) -> slice:
+    return slice(first, first + size)
+
+
+def far(index: Index) -> Index:
+    """An index into a tensor that may have more than 2^31 elements."""
+    return tuple(T.cast(part, "int64") for part in index)

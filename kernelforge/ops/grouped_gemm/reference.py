@@ -1,0 +1,151 @@
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kernelforge.keys import Key
+from kernelforge.ops.reference import ARITHMETIC_SLACK, Inputs, Peer, Reference, Workload, normal
+
+_VECTOR = 8  # elements in 16 bytes
+#: The standard deviation of the logarithm of a group's popularity. Of 128 groups, the busiest gets about 5x the mean.
+_SKEW = 0.75
+
+
+def _layout(key: Key) -> str:
+    return dict(key.options).get("layout", "nt")
+
+
+def _products(a: Tensor, b: Tensor, c: Tensor, ends: Sequence[int], layout: str) -> Iterator[tuple[Tensor, ...]]:
+    """Each group's two factors, and the part of c that their product fills."""
+    bounds = itertools.accumulate(ends, lambda start, end: min(max(start, end), len(a)), initial=0)
+    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+        rows = slice(start, end)
+        if layout[0] == "t":
+            yield a[rows].T, b[:, rows].T if layout == "tt" else b[rows], c[group]
+        elif end > start:
+            yield a[rows], b[group].T if layout == "nt" else b[group], c[rows]
+
+
+def _output_shape(a: Tensor, b: Tensor, ends: Tensor, layout: str) -> tuple[int, ...]:
+    width = b.shape[-2 if layout[1] == "t" else -1]
+    return (len(ends), a.shape[1], width) if layout[0] == "t" else (len(a), width)
+
+
+def grouped_gemm(a: Tensor, b: Tensor, ends: Tensor, *, layout: str = "nt", out: Tensor | None = None) -> Tensor:
+    wide = torch.promote_types(a.dtype, torch.float32)
+    c = a.new_zeros(_output_shape(a, b, ends, layout)) if out is None else out
+    for left, right, product in _products(a, b, c, ends.tolist(), layout):
+        product.copy_(left.to(wide) @ right.to(wide))
+    return c
+
+
+def _uneven(rows: int, groups: int) -> list[int]:
+    """Sizes as a router gives them: each row picks a group, and some groups are more popular than others."""
+    chance = random.Random(0)
+    popularity = [chance.lognormvariate(0, _SKEW) for _ in range(groups)]
+    sizes = [0] * groups
+    for group in chance.choices(range(groups), popularity, k=rows):
+        sizes[group] += 1
+    return sizes
+
+
+def _even(rows: int, groups: int) -> list[int]:
+    return [rows // groups + (group < rows % groups) for group in range(groups)]
+
+
+def _ends(sizes: Sequence[int], generator: torch.Generator) -> Tensor:
+    return torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=generator.device)
+
+
+def _a(key: Key, generator: torch.Generator) -> Tensor:
+    return normal((key.size("rows"), key.size("n" if _layout(key)[0] == "t" else "k")), key.dtype, generator)
+
+
+def _b(key: Key, generator: torch.Generator) -> Tensor:
+    rows, groups, n, k = (size for _, size in key.dims)
+    if _layout(key) == "tt":
+        # Rows padded to whole vectors, as a caller who wants speed would pass them.
+        return normal((k, -(-rows // _VECTOR) * _VECTOR), key.dtype, generator, std=0.1)[:, :rows]
+    shape = {"nt": (groups, n, k), "nn": (groups, k, n), "tn": (rows, k)}[_layout(key)]
+    return normal(shape, key.dtype, generator, std=0.1)
+
+
+def _inputs(key: Key, generator: torch.Generator) -> Inputs:
+    return _a(key, generator), _b(key, generator), _ends(_uneven(key.size("rows"), key.size("groups")), generator)
+
+
+def _workload(split: Callable[[int, int], list[int]], key: Key, generator: torch.Generator) -> Workload:
+    rows, groups, n, k = (size for _, size in key.dims)
+    # In tt, grouped_mm takes only groups of whole vectors.
+    unit = _VECTOR if _layout(key) == "tt" and rows % _VECTOR == 0 else 1
+    sizes = [size * unit for size in split(rows // unit, groups)]
+    used = [size for size in sizes if size]
+    touched = groups if _layout(key)[0] == "t" else len(used)
+
+    def sets() -> Iterator[Inputs]:
+        while True:
+            b = _b(key, generator)
+            if 2 * touched > groups:
+                yield _a(key, generator), b, _ends(sizes, generator)
+                continue
+            # Weights of their own for each set would not fit in memory. Sets that use different groups share them.
+            order = random.Random(0).sample(range(groups), groups)
+            for first in range(0, groups - touched + 1, touched):
+                chosen = dict(zip(order[first : first + touched], used, strict=True))
+                yield _a(key, generator), b, _ends([chosen.get(group, 0) for group in range(groups)], generator)
+
+    return Workload(2 * (rows * (n + k) + touched * n * k) + 4 * groups, sets())
+
+
+def _slack(key: Key) -> float:
+    """Tensor cores round each partial sum toward zero, so the error grows with the number of terms."""
+    return max(ARITHMETIC_SLACK, key.size("rows" if _layout(key)[0] == "t" else "k") * 2.0**-26)
+
+
+def cublas_per_group() -> Callable[..., Tensor]:
+    """The host must know the sizes. It reads them once for each set of inputs, outside the timing."""
+    known: dict[int, list[int]] = {}
+
+    def call(a: Tensor, b: Tensor, ends: Tensor, *, layout: str) -> Tensor:
+        if ends.data_ptr() not in known:
+            known[ends.data_ptr()] = ends.tolist()
+        c = a.new_empty(_output_shape(a, b, ends, layout))
+        for left, right, product in _products(a, b, c, known[ends.data_ptr()], layout):
+            torch.mm(left, right, out=product)
+        return c
+
+    return call
+
+
+def _grouped_mm(a: Tensor, b: Tensor, ends: Tensor, *, layout: str) -> Tensor:
+    return torch.nn.functional.grouped_mm(a.mT if layout[0] == "t" else a, b.mT if layout[1] == "t" else b, offs=ends)
+
+
+def _grouped_mm_takes(key: Key, inputs: Inputs) -> bool:
+    """Elsewhere it waits for the host, which no graph can hold, or stops the device with an assertion."""
+    rows, groups, n, k = (size for _, size in key.dims)
+    is_one_kernel = key.dtype == "bfloat16" and torch.cuda.get_device_capability()[0] in (9, 10)
+    whole_vectors = [n, k, *[rows] * (_layout(key)[0] == "t")]
+    if _layout(key) == "tt":
+        whole_vectors += (ends := inputs[2].tolist())
+        if len({0, *ends}) <= groups:
+            return False
+    return is_one_kernel and groups < 1024 and not any(size % _VECTOR for size in whole_vectors)
+
+
+REFERENCES = {
+    "grouped_gemm": Reference(
+        grouped_gemm,
+        _inputs,
+        peers=(
+            Peer("cuBLAS per group", "torch", cublas_per_group),
+            Peer("grouped_mm", "torch", lambda: _grouped_mm, _grouped_mm_takes),
+        ),
+        workloads={"uneven": functools.partial(_workload, _uneven), "even": functools.partial(_workload, _even)},
+        slack=_slack,
+        synchronises=True,
+    )
+}

@@ -1,0 +1,100 @@
+"""Finding a block's tiles from `ends`, on the device, with no memory but a warp's registers."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tilelang.language as T
+
+from kernelforge.ops.dsl import Buffer, Expr
+from kernelforge.ops.grouped_gemm.problem import SLAB, WARP, Problem, Tile
+
+_BAND = 16  # tiles high
+
+
+class Tiling(NamedTuple):
+    """Tiles are numbered by group, then by band of rows, then by column, then by row.
+
+    So the tiles in flight at one time cover a near square, and share their operands through L2.
+    """
+
+    problem: Problem
+    height: int  # in whole slabs
+    width: int
+
+    @property
+    def columns(self) -> int:
+        return -(-self.problem.width // self.width)
+
+    def most_tiles(self) -> Expr:
+        p = self.problem
+        if p.sums_rows:
+            return p.groups * -(-p.height // self.height) * self.columns
+        return (p.rows // self.height + T.min(p.rows, p.groups)) * self.columns
+
+    def down(self, rows: Expr) -> Expr:
+        """How many tiles high a group is."""
+        return T.ceildiv(self.problem.height if self.problem.sums_rows else rows, self.height)
+
+
+@T.macro
+def for_each_tile(tiling: Tiling, ends: Buffer, first: Expr, stride: Expr, body: Callable[[Tile], None]) -> None:
+    """Run `body` on the tiles numbered `first`, `first + stride` and so on. Whole warps must call this.
+
+    Each lane holds one group, 32 groups at a time. An end counts as at least the one before it and at most the number
+    of rows, so groups never overlap or leave the tensors.
+    """
+    p = tiling.problem
+    lane = T.get_thread_binding() % WARP
+    # TileLang pastes a plain name's expression into each use of it, which compounds. A variable stops that.
+    index = T.alloc_var("int32")
+    reached = T.alloc_var("int32")
+    end = T.alloc_var("int32")
+    tiles_upto = T.alloc_var("int32")
+    place = T.alloc_var("int32")
+    down = T.alloc_var("int32")
+    row = T.alloc_var("int32")
+    column = T.alloc_var("int32")
+    each = T.alloc_var("int32")
+    top = T.alloc_var("int32")
+    bottom = T.alloc_var("int32")
+    index = first
+    reached = 0
+    for chunk in T.serial(-(-p.groups // WARP)):
+        mine = chunk * WARP + lane
+        end = T.min(T.max(ends[T.cast(T.min(mine, p.groups - 1), "int64")], reached), p.rows)
+        for level in T.unroll(5):
+            end = T.max(end, T.shfl_up(end, 1 << level))
+        before = T.shfl_up(end, 1)
+        start = T.Select(lane == 0, reached, before)
+        reached = T.shfl_sync(end, WARP - 1)
+
+        tiles = T.Select(mine < p.groups, tiling.down(end - start) * tiling.columns, 0)
+        tiles_upto = tiles
+        for level in T.unroll(5):
+            lower = T.shfl_up(tiles_upto, 1 << level)
+            tiles_upto += T.Select(lane >= 1 << level, lower, 0)
+        total = T.shfl_sync(tiles_upto, WARP - 1)
+
+        while index < total:
+            owner = T.cast(T.popcount(T.cast(T.ballot(tiles_upto <= index), "uint32")), "int32")
+            its_start = T.shfl_sync(start, owner)
+            its_end = T.shfl_sync(end, owner)
+            place = index - T.shfl_sync(tiles_upto - tiles, owner)
+            down = tiling.down(its_end - its_start)
+            row = T.truncdiv(place, _BAND * tiling.columns) * _BAND
+            place -= row * tiling.columns
+            column = T.truncdiv(place, T.min(_BAND, down - row))
+            row += place - column * T.min(_BAND, down - row)
+            if p.sums_rows:
+                top = row * tiling.height
+                bottom = T.min(top + tiling.height, p.height)
+                body(Tile(chunk * WARP + owner, top, bottom, column * tiling.width, its_start, its_end))
+            else:
+                # Tiles share the group's slabs out evenly, so that blocks have like amounts of work.
+                slabs = T.ceildiv(its_end - its_start, SLAB)
+                each = T.truncdiv(slabs, down)
+                top = its_start + (row * each + T.min(row, slabs - each * down)) * SLAB
+                bottom = T.min(top + (each + T.Select(row < slabs - each * down, 1, 0)) * SLAB, its_end)
+                body(Tile(chunk * WARP + owner, top, bottom, column * tiling.width, 0, p.depth))
+            index += stride
+        index -= total

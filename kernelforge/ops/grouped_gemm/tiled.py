@@ -1,0 +1,149 @@
+"""The plain kernel, for every GPU and any alignment: a block for each tile, with cp.async and mma.sync."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import tilelang.language as T
+from tilelang.layout import make_swizzled_layout
+
+from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned
+from kernelforge.ops.grouped_gemm.problem import BY_HAND, MOST_ROWS, Index, Problem, Tile, far
+from kernelforge.ops.grouped_gemm.schedule import Tiling, for_each_tile
+
+
+class Knobs(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    stages: int
+    threads: int
+    resident: int
+    #: The elements that one access of each tensor moves.
+    a_lanes: int
+    b_lanes: int
+    c_lanes: int
+
+
+class _Window(NamedTuple):
+    """The part of a matrix that a stage holds: its corner, and the bounds outside which it reads as zero."""
+
+    corner: Index
+    low: Index
+    high: Index
+    group: Index
+
+    def holds(self, row: Expr, column: Expr, lanes: int = 1) -> Expr:
+        top, left = self.corner[0] + row, self.corner[1] + column
+        return (top >= self.low[0]) & (top < self.high[0]) & (left >= self.low[1]) & (left + lanes <= self.high[1])
+
+    def at(self, row: Expr, column: Expr) -> Index:
+        return far((*self.group, self.corner[0] + row, self.corner[1] + column))
+
+
+@T.meta_class
+class _Operand:
+    """Stages of one operand. Single elements are too small for cp.async, so they wait in registers instead."""
+
+    def __init__(self, dtype: str, knobs: Knobs, shape: Index, lanes: int, name: str) -> None:
+        self.lanes, self.threads, self.across = lanes, knobs.threads, shape[1] // lanes
+        self.parts = shape[0] * self.across // knobs.threads
+        self.tiles = T.alloc_shared((knobs.stages, *shape), dtype)
+        T.annotate_layout({self.tiles: make_swizzled_layout(self.tiles)})
+        self.held = T.alloc_local((self.parts,), dtype)
+        self.zero = T.cast(0, dtype)
+
+    def _place(self, part: Expr) -> Index:
+        at = part * self.threads + T.get_thread_binding()
+        return at // self.across, at % self.across * self.lanes
+
+    @T.inline
+    def request(self, tensor: Buffer, window: _Window, stage: Expr) -> None:
+        for part in T.unroll(self.parts):
+            row, column = self._place(part)
+            if self.lanes == 1:
+                self.held[part] = T.if_then_else(window.holds(row, column), tensor[window.at(row, column)], self.zero)
+            elif window.holds(row, column, self.lanes):
+                T.ptx_cp_async(
+                    T.access_ptr(self.tiles[stage, row, column], "w", self.lanes),
+                    T.access_ptr(tensor[window.at(row, column)], "r", self.lanes),
+                    self.lanes,
+                )
+            else:
+                for lane in T.serial(self.lanes):
+                    self.tiles[stage, row, column + lane] = T.if_then_else(
+                        window.holds(row, column + lane), tensor[window.at(row, column + lane)], self.zero
+                    )
+
+    @T.inline
+    def deliver(self, stage: Expr) -> None:
+        if self.lanes == 1:
+            for part in T.unroll(self.parts):
+                row, column = self._place(part)
+                self.tiles[stage, row, column] = self.held[part]
+
+
+def _window(order: Callable[[Expr, Expr], Index], side: Index, depth: Expr, tile: Tile, group: Index) -> _Window:
+    return _Window(order(side[0], depth), order(side[0], tile.begin), order(side[1], tile.end), group)
+
+
+def _windows(p: Problem, tile: Tile, depth: Expr) -> tuple[_Window, _Window]:
+    group = () if p.sums_rows else (tile.group,)
+    return (
+        _window(p.in_a, (tile.top, tile.bottom), depth, tile, ()),
+        _window(lambda width, at: p.in_b_tile(at, width), (tile.left, p.width), depth, tile, group),
+    )
+
+
+@T.macro
+def _compute(p: Problem, knobs: Knobs, a: Buffer, b: Buffer, c: Buffer, tile: Tile) -> None:
+    a_side = _Operand(p.dtype, knobs, p.in_a(knobs.block_m, knobs.block_k), knobs.a_lanes, name="a")
+    b_side = _Operand(p.dtype, knobs, p.in_b_tile(knobs.block_k, knobs.block_n), knobs.b_lanes, name="b")
+    sums = T.alloc_fragment((knobs.block_m, knobs.block_n), "float32")
+    steps = p.steps(tile, knobs.block_k)
+    ahead = knobs.stages - 1
+    T.clear(sums)
+    # Each turn loads one step, and multiplies the step that is `ahead` before it.
+    for step in T.serial(steps + ahead):
+        T.ptx_wait_group(ahead - 1)
+        T.sync_threads()
+        if step < steps:
+            a_window, b_window = _windows(p, tile, p.first_depth(tile) + step * knobs.block_k)
+            a_side.request(a, a_window, step % knobs.stages)
+            b_side.request(b, b_window, step % knobs.stages)
+        T.ptx_commit_group()
+        if step >= ahead:
+            T.gemm(
+                a_side.tiles[(step + 1) % knobs.stages, :, :],
+                b_side.tiles[(step + 1) % knobs.stages, :, :],
+                sums,
+                transpose_A=p.sums_rows,
+                transpose_B=p.transpose_b,
+            )
+        if step < steps:
+            a_side.deliver(step % knobs.stages)
+            b_side.deliver(step % knobs.stages)
+    for row, column in T.Parallel(knobs.block_m, knobs.block_n):
+        if tile.top + row < tile.bottom and tile.left + column < p.width:
+            c[far(p.in_c(tile.group, tile.top + row, tile.left + column))] = T.cast(sums[row, column], p.dtype)
+
+
+def build(p: Problem, knobs: Knobs, pdl: bool) -> PrimFunc:
+    tiling = Tiling(p, knobs.block_m, knobs.block_n)
+
+    @T.prim_func
+    def grouped_gemm(a: p.a, b: p.b, ends: p.ends, c: p.c) -> None:
+        # Without WGMMA, Hopper runs the instructions that the other GPUs do, so testing it there tests theirs.
+        T.annotate_pass_configs({**BY_HAND, "tl.disable_wgmma": True, "tl.disable_data_race_check": True})
+        with T.Kernel(tiling.most_tiles(), threads=knobs.threads) as block:
+            T.annotate_min_blocks_per_sm(knobs.resident)
+            T.assume(p.rows <= MOST_ROWS)
+            assume_aligned((a,), knobs.a_lanes)
+            assume_aligned((b,), knobs.b_lanes)
+            assume_aligned((c,), knobs.c_lanes)
+            if pdl:
+                T.pdl_sync()
+                T.pdl_trigger()
+            for_each_tile(tiling, ends, block, tiling.most_tiles(), functools.partial(_compute, p, knobs, a, b, c))
+
+    return grouped_gemm

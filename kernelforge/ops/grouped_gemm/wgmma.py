@@ -1,0 +1,114 @@
+"""Hopper's matrix instruction, and the shared memory that it reads.
+
+T.wgmma_gemm would hide the accumulator in a fragment, and TileLang infers wrong layouts for slices of one.
+"""
+
+import tilelang.language as T
+from tilelang.layout import make_swizzled_layout
+
+from kernelforge.ops.dsl import Buffer, Expr
+from kernelforge.ops.grouped_gemm.problem import SLAB, VECTOR, span
+
+LINE = 64  # elements in 128 bytes, the width of the swizzle
+_LINE_BYTES = 128
+_EIGHT_LINES = 8 * _LINE_BYTES // 16
+_DEPTH = 16  # of one instruction
+_SWIZZLE_128 = 1
+_TYPE_NAMES = {"float16": "fp16", "bfloat16": "bf16"}
+
+
+def alloc_lines(count: int, dtype: str) -> Buffer:
+    lines = T.alloc_shared((count, LINE), dtype)
+    T.annotate_layout({lines: make_swizzled_layout(lines)})
+    return lines
+
+
+@T.meta_class
+class Operand:
+    """Stages of a tile that is `size` by `depth`. A line runs along the axis that is contiguous in the tensor.
+
+    A tile that is longer than a line on that axis is a row of panels, one after the other.
+    """
+
+    def __init__(self, dtype: str, stages: int, size: int, depth: int, along_depth: bool, name: str) -> None:
+        self.dtype, self.size, self.depth, self.along_depth = dtype, size, depth, along_depth
+        self.panel_lines = size if along_depth else depth
+        self.stage_lines = size * depth // LINE
+        self.lines = alloc_lines(stages * self.stage_lines, dtype)
+
+    def _line(self, stage: Expr, at: Expr, depth: Expr) -> Expr:
+        along, across = (depth, at) if self.along_depth else (at, depth)
+        return stage * self.stage_lines + along // LINE * self.panel_lines + across
+
+    def box_shape(self, size: int) -> tuple[int, int]:
+        """The size and depth of one TMA copy, which stays within a panel."""
+        return (size, LINE) if self.along_depth else (LINE, self.depth)
+
+    def box(self, stage: Expr, at: Expr, depth: Expr, elements: int) -> Buffer:
+        return self.lines[span(self._line(stage, at, depth), elements // LINE), :]
+
+    @T.inline
+    def describe(self, descriptor: Buffer, stage: Expr, at: Expr) -> None:
+        # The strides count 16 bytes: from a panel to the next, and from eight lines to the next eight.
+        panels = 1 if self.along_depth else self.panel_lines * _LINE_BYTES // 16
+        T.initialize_wgmma_descriptor(descriptor, self.lines.access_ptr("r"), _SWIZZLE_128, panels, _EIGHT_LINES)
+        T.increase_descriptor_offset(descriptor, self._line(stage, at, 0) * _LINE_BYTES)
+
+    def offset(self, depth: Expr) -> Expr:
+        """How far a depth is from a descriptor, in units of 16 bytes."""
+        return (self._line(0, 0, depth) * LINE + (depth % LINE if self.along_depth else 0)) // VECTOR
+
+    @T.inline
+    def zero_outside(self, stage: Expr, begin: Expr, end: Expr, threads: int) -> None:
+        """Zero the depths before `begin` and from `end` on."""
+        thread = T.get_thread_binding()
+        column = thread % (LINE // VECTOR) * VECTOR
+        at_once = threads // (LINE // VECTOR)
+        held = T.alloc_local((VECTOR,), self.dtype)
+        for part in T.serial(-(-self.stage_lines // at_once)):
+            line = part * at_once + thread // (LINE // VECTOR)
+            depth = line // self.panel_lines * LINE + column if self.along_depth else line % self.panel_lines
+            if line < self.stage_lines:
+                if depth + (VECTOR if self.along_depth else 1) <= begin or depth >= end:
+                    for lane in T.vectorized(VECTOR):
+                        self.lines[stage * self.stage_lines + line, column + lane] = 0
+                elif self.along_depth and (depth < begin or depth + VECTOR > end):
+                    for lane in T.vectorized(VECTOR):
+                        held[lane] = self.lines[stage * self.stage_lines + line, column + lane]
+                    for lane in T.unroll(VECTOR):
+                        if depth + lane < begin or depth + lane >= end:
+                            held[lane] = 0
+                    for lane in T.vectorized(VECTOR):
+                        self.lines[stage * self.stage_lines + line, column + lane] = held[lane]
+
+
+@T.macro
+def multiply_add(a: Operand, b: Operand, stage: Expr, slab: Expr, sums: Buffer, keep: Expr) -> None:
+    """Start adding a stage's product to a warpgroup's `sums`, or without `keep` replacing them."""
+    a_descriptor = T.alloc_wgmma_desc()
+    b_descriptor = T.alloc_wgmma_desc()
+    a.describe(a_descriptor, stage, slab * SLAB)
+    b.describe(b_descriptor, stage, 0)
+    T.warpgroup_fence_operand(sums)
+    T.warpgroup_arrive()
+    for part in T.unroll(a.depth // _DEPTH):
+        T.ptx_wgmma_ss(
+            "float32",
+            f"m{SLAB}n{b.size}k{_DEPTH}",
+            a.along_depth,
+            b.along_depth,
+            _TYPE_NAMES[a.dtype],
+            _TYPE_NAMES[b.dtype],
+            "fp32",
+            a_descriptor.data,
+            a.offset(part * _DEPTH),
+            b_descriptor.data,
+            b.offset(part * _DEPTH),
+            sums.data,
+            0,
+            T.Select(part > 0 or keep, 1, 0),
+            1,
+            1,
+        )
+    T.warpgroup_commit_batch()
+    T.warpgroup_fence_operand(sums)
