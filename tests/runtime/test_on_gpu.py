@@ -50,15 +50,20 @@ def test_a_pdl_kernel_reads_what_a_slow_producer_wrote(sample_ops, device, targe
     """The producer lets the next kernel start at once, and writes milliseconds later."""
     producer = "op: twice, dtypes: float32, strategies: slow, shapes: {rows: 64, cols: 64}"
     gla = "op: gla_decode, dtypes: float32, shapes: {batch: 1, heads: 1, dim_k: 64, dim_v: 64}"
-    build(cache, write_spec(tmp_path, "pdl", producer, add_entry(64, 64), gla), target=target)
+    gemm = "op: grouped_gemm, dtypes: bfloat16, shapes: {rows: 64, groups: 1, n: 64, k: 128}"
+    build(cache, write_spec(tmp_path, "pdl", producer, add_entry(64, 64), gla, gemm), target=target)
     kernels = kernelforge.load(cache)
     kernels.preload()
-    x, token = torch.randn(64, 64, device=device), -torch.rand(4, 1, 1, 64, device=device)
+    # Both halves of each element of x are finite as bfloat16.
+    x, token = torch.randn(64, 64, device=device).bfloat16().float(), -torch.rand(4, 1, 1, 64, device=device)
+    weights, ends = x.view(torch.bfloat16)[None], torch.tensor([64], dtype=torch.int32, device=device)
     consumers = [
         ("add", lambda y: (y, x)),
         ("add", lambda y: (x, y.T)),
         ("gla_decode", lambda y: (*token, y[None, None])),
         ("gla_decode", lambda y: (*token, y.T[None, None])),
+        ("grouped_gemm", lambda y: (y.view(torch.bfloat16), weights, ends)),
+        ("grouped_gemm", lambda y: (y.view(torch.bfloat16), weights[..., 1:2].expand_as(weights), ends)),
     ]
     for op, arguments in consumers:
         y, graph = torch.full_like(x, torch.nan), torch.cuda.CUDAGraph()

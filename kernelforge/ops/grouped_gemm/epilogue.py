@@ -15,8 +15,11 @@ _SQUARES = LINE // STRIP  # in a piece. One stmatrix stores a square of 16 by 16
 class Epilogue:
     """A finished tile, rounded and held in registers, which goes out through shared memory 64 columns at a time."""
 
-    def __init__(self, p: Problem, block_m: int, block_n: int, buffers: int, name: str = "out") -> None:
+    def __init__(self, p: Problem, warp: Expr, block_m: int, block_n: int, buffers: int, name: str = "out") -> None:
         self.p, self.block_m, self.buffers, self.pieces = p, block_m, buffers, block_n // LINE
+        if self.pieces % buffers:
+            raise ValueError("the buffers must take turns evenly, or a tile's first piece could overwrite the last")
+        self.first_row = warp % (block_m // STRIP) * STRIP
         self.pairs = T.alloc_local((block_n // 4,), "int32")
         self.staging = alloc_lines(buffers * block_m, p.dtype)
         self.stored = T.alloc_var("int32", init=self.pieces)
@@ -28,7 +31,7 @@ class Epilogue:
         for at in T.unroll(self.pairs.shape[0]):
             self.pairs[at] = T.reinterpret(T.cast(sums[T.Ramp(2 * at, 1, 2)], f"{self.p.dtype}x2"), "int32")
         self.group[0] = tile.group
-        self.top[0] = tile.top + T.get_thread_binding() // WARP * STRIP
+        self.top[0] = tile.top + self.first_row
         self.rows[0] = tile.bottom - self.top[0]
         self.first_piece[0] = tile.left // LINE
         self.stored[0] = 0
@@ -43,12 +46,6 @@ class Epilogue:
         while self.stored[0] < self.pieces:
             self._store_piece(c)
 
-    @T.inline
-    def store_all(self, c: Buffer) -> None:
-        for index in T.unroll(self.pieces):
-            self.stored[0] = index
-            self._store_piece(c)
-
     def _store_square(self, strip: Expr, piece: Expr, square: Expr) -> Expr:
         lane = T.get_thread_binding() % WARP
         address = T.access_ptr(self.staging[strip + lane % STRIP, square * STRIP + lane // STRIP * VECTOR], "w", VECTOR)
@@ -59,7 +56,7 @@ class Epilogue:
     def _store_piece(self, c: Buffer) -> None:
         p = self.p
         thread = T.get_thread_binding()
-        strip = self.stored[0] % self.buffers * self.block_m + thread // WARP * STRIP
+        strip = self.stored[0] % self.buffers * self.block_m + self.first_row
         T.tma_store_wait(self.buffers - 1)
         T.sync_warp()
         # Registers cannot be indexed at run time, so each piece has a branch.

@@ -31,7 +31,6 @@ class Knobs(NamedTuple):
     box_m: int = SLAB
     #: Whether b leaves L2 first, which suits weights that only one tile reads.
     evict_b: int = 0
-    deferred: int = 1
 
     @property
     def workers(self) -> int:
@@ -114,11 +113,10 @@ class _Ring:
             T.sync_threads(1, self.knobs.workers)
 
     @T.inline
-    def multiply(self, sums: Buffer, out: Epilogue, c: Buffer, tile: Tile) -> None:
+    def multiply(self, warp: Expr, sums: Buffer, out: Epilogue, c: Buffer, tile: Tile) -> None:
         p, knobs = self.p, self.knobs
         steps = p.steps(tile, knobs.block_k)
-        # The shuffle shows the compiler that a whole warp has the same value.
-        slab = T.shfl_sync(T.get_thread_binding() // _WARPGROUP, 0)
+        slab = warp // (_WARPGROUP // WARP)
         if p.sums_rows or tile.top + slab * SLAB < tile.bottom:
             if steps == 0:
                 for at in T.unroll(sums.shape[0]):
@@ -133,17 +131,14 @@ class _Ring:
                 if step > 0:
                     self._release_previous()
                 self._advance()
-                if knobs.deferred:
-                    out.store_some(c)
+                # The previous tile goes out while the tensor cores work on this one.
+                out.store_some(c)
             T.wait_wgmma(0)
             T.warpgroup_fence_operand(sums)
             if steps > 0:
                 self._release_previous()
-            if knobs.deferred:
-                out.store_rest(c)
+            out.store_rest(c)
             out.take(sums, self._own(tile))
-            if not knobs.deferred:
-                out.store_all(c)
         else:
             # The tile is too short to reach this warpgroup, which only passes the stages on.
             for _ in T.serial(steps):
@@ -167,25 +162,30 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
             T.assume(p.rows <= MOST_ROWS)
             assume_aligned((c,), VECTOR)
             T.annotate_min_blocks_per_sm(knobs.resident)
-            ring = _Ring(p, knobs)
-            out = Epilogue(p, knobs.block_m, knobs.block_n, knobs.buffers)
-            sums = T.alloc_local((knobs.block_n // 2,), "float32")
             thread = T.get_thread_binding()
+            # The shuffle shows the compiler that warps branch as one, so it keeps their state in uniform registers.
+            warp = T.shfl_sync(thread // WARP, 0)
+            ring = _Ring(p, knobs)
+            out = Epilogue(p, warp, knobs.block_m, knobs.block_n, knobs.buffers)
+            sums = T.alloc_local((knobs.block_n // 2,), "float32")
             if cluster > 1:
                 T.cluster_sync()
             if thread * WARP < p.groups:
                 T.prefetch_l2(ends[thread * WARP])
             T.pdl_sync()
             T.pdl_trigger()
-            if thread >= workers:
+            if warp >= workers // WARP:
                 if moves_registers:
                     T.dec_max_nreg(_LOADER_REGISTERS)
-                if thread < workers + WARP:
+                if warp == workers // WARP:
                     for_each_tile(tiling, ends, block // cluster, clusters, functools.partial(ring.load, a, b))
             else:
                 if moves_registers:
                     T.inc_max_nreg(_WORKER_REGISTERS)
-                for_each_tile(tiling, ends, block // cluster, clusters, functools.partial(ring.multiply, sums, out, c))
+                ring.a.describe()
+                ring.b.describe()
+                multiply = functools.partial(ring.multiply, warp, sums, out, c)
+                for_each_tile(tiling, ends, block // cluster, clusters, multiply)
                 out.store_rest(c)
                 T.tma_store_wait(0)
             # A block must outlast its partner's arrivals on its barriers.

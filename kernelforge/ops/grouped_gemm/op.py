@@ -35,8 +35,8 @@ def _tile(strategy: str, block_m: int, block_n: int, block_k: int, stages: int, 
 
 _WIDE = _tile("persistent", 128, 256, 64, 4, buffers=2)
 _WIDE_PAIRS = _tile("persistent", 128, 256, 64, 4, buffers=2, cluster=2)
-# Narrower tiles fill the last wave where there are few.
-_NARROWER = _tile("persistent", 128, 192, 64, 5, buffers=1)
+# Narrower tiles waste less of the last wave.
+_NARROWER = tuple(_tile("persistent", 128, 192, 64, 4, buffers=3, cluster=cluster) for cluster in (1, 2))
 # Where memory is the limit, deep steps win: each reads a longer run of a weight's row.
 _DEEP = _tile("persistent", 128, 128, 128, 3, buffers=2, box_m=32)
 _STREAMS_WEIGHTS = (
@@ -79,7 +79,7 @@ def _configs(family: Key, target: Target) -> list[Config]:
     if not _takes_tma(family, target):
         return _tiled(family)
     for_few_rows = [_STREAMS_OUTPUT] if _sums_rows(family) else [_DEEP, *_STREAMS_WEIGHTS]
-    return [_WIDE, _WIDE_PAIRS, _NARROWER, *for_few_rows, *_tiled(family)]
+    return [_WIDE, _WIDE_PAIRS, *_NARROWER, *for_few_rows, *_tiled(family)]
 
 
 def _default(key: Key, target: Target) -> Config:

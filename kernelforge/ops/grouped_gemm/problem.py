@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 WARP = 32
 VECTOR = 8  # elements in 16 bytes
+_SECTOR = 16  # elements in the 32 bytes that L2 moves at once
 SLAB = 64  # the rows of one WGMMA
 #: TileLang's options for a kernel that states its own bounds, barriers and pipeline.
 BY_HAND = {
@@ -63,8 +64,11 @@ class Problem:
         self.ends = strided("ends", (self.groups,), "int32", 1)
 
     def first_depth(self, tile: Tile) -> Expr:
-        """Where a tile's first step starts. In tt a group may start within a vector of b, and a load cannot."""
-        return tile.begin // VECTOR * VECTOR if self.sums_rows and self.transpose_b else tile.begin
+        """Where a tile's first step starts.
+
+        In tt a group may start anywhere in a row of b. A load must start on a vector, and is 9% slower off a sector.
+        """
+        return tile.begin // _SECTOR * _SECTOR if self.sums_rows and self.transpose_b else tile.begin
 
     def steps(self, tile: Tile, block_k: int) -> Expr:
         if not self.sums_rows:

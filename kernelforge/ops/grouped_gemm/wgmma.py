@@ -10,8 +10,6 @@ from kernelforge.ops.dsl import Buffer, Expr
 from kernelforge.ops.grouped_gemm.problem import SLAB, VECTOR, span
 
 LINE = 64  # elements in 128 bytes, the width of the swizzle
-_LINE_BYTES = 128
-_EIGHT_LINES = 8 * _LINE_BYTES // 16
 _DEPTH = 16  # of one instruction
 _SWIZZLE_128 = 1
 _TYPE_NAMES = {"float16": "fp16", "bfloat16": "bf16"}
@@ -35,6 +33,7 @@ class Operand:
         self.panel_lines = size if along_depth else depth
         self.stage_lines = size * depth // LINE
         self.lines = alloc_lines(stages * self.stage_lines, dtype)
+        self.descriptor = T.alloc_wgmma_desc()
 
     def _line(self, stage: Expr, at: Expr, depth: Expr) -> Expr:
         along, across = (depth, at) if self.along_depth else (at, depth)
@@ -48,15 +47,16 @@ class Operand:
         return self.lines[span(self._line(stage, at, depth), elements // LINE), :]
 
     @T.inline
-    def describe(self, descriptor: Buffer, stage: Expr, at: Expr) -> None:
+    def describe(self) -> None:
+        """Set the descriptor, once. Set in a loop, each of its bit fields would take a register of its own."""
         # The strides count 16 bytes: from a panel to the next, and from eight lines to the next eight.
-        panels = 1 if self.along_depth else self.panel_lines * _LINE_BYTES // 16
-        T.initialize_wgmma_descriptor(descriptor, self.lines.access_ptr("r"), _SWIZZLE_128, panels, _EIGHT_LINES)
-        T.increase_descriptor_offset(descriptor, self._line(stage, at, 0) * _LINE_BYTES)
+        panels = 1 if self.along_depth else self.panel_lines * LINE // VECTOR
+        eights = 8 * LINE // VECTOR
+        T.initialize_wgmma_descriptor(self.descriptor, self.lines.access_ptr("r"), _SWIZZLE_128, panels, eights)
 
-    def offset(self, depth: Expr) -> Expr:
-        """How far a depth is from a descriptor, in units of 16 bytes."""
-        return (self._line(0, 0, depth) * LINE + (depth % LINE if self.along_depth else 0)) // VECTOR
+    def offset(self, stage: Expr, at: Expr, depth: Expr) -> Expr:
+        """How far a place is from the descriptor's, in units of 16 bytes."""
+        return self._line(stage, at, depth) * (LINE // VECTOR) + (depth % LINE // VECTOR if self.along_depth else 0)
 
     @T.inline
     def zero_outside(self, stage: Expr, begin: Expr, end: Expr, threads: int) -> None:
@@ -85,10 +85,6 @@ class Operand:
 @T.macro
 def multiply_add(a: Operand, b: Operand, stage: Expr, slab: Expr, sums: Buffer, keep: Expr) -> None:
     """Start adding a stage's product to a warpgroup's `sums`, or without `keep` replacing them."""
-    a_descriptor = T.alloc_wgmma_desc()
-    b_descriptor = T.alloc_wgmma_desc()
-    a.describe(a_descriptor, stage, slab * SLAB)
-    b.describe(b_descriptor, stage, 0)
     T.warpgroup_fence_operand(sums)
     T.warpgroup_arrive()
     for part in T.unroll(a.depth // _DEPTH):
@@ -100,10 +96,10 @@ def multiply_add(a: Operand, b: Operand, stage: Expr, slab: Expr, sums: Buffer, 
             _TYPE_NAMES[a.dtype],
             _TYPE_NAMES[b.dtype],
             "fp32",
-            a_descriptor.data,
-            a.offset(part * _DEPTH),
-            b_descriptor.data,
-            b.offset(part * _DEPTH),
+            a.descriptor.data,
+            a.offset(stage, slab * SLAB, part * _DEPTH),
+            b.descriptor.data,
+            b.offset(stage, 0, part * _DEPTH),
             sums.data,
             0,
             T.Select(part > 0 or keep, 1, 0),
