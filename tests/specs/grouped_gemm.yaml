@@ -11,3 +11,9 @@ kernels:
     shapes:
       - {rows: 1..150, groups: 2, n: 36, k: 42}
     tune_at: {rows: 150}
+  - op: grouped_gemm
+    dtypes: [bfloat16]
+    options: {layout: tt}
+    shapes:
+      - {rows: 1..21, groups: 1, n: 1, k: 1}
+    tune_at: {rows: 21}

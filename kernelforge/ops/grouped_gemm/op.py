@@ -52,8 +52,10 @@ def _takes_tma(key: Key, target: Target) -> bool:
 
 
 def _lanes(key: Key) -> dict[str, int]:
-    """The widest access that contiguous tensors allow. In tt, b's rows count as padded to whole vectors."""
-    a, b, c = (math.gcd(_VECTOR, 0 if last == "rows" else key.size(last)) for *_, last in _LAYOUTS[_layout(key)])
+    """The widest access that contiguous tensors allow."""
+    # In tt, b's rows count as padded to whole vectors. A single row has no stride to show that.
+    lengths = {**dict(key.dims), "rows": _VECTOR if key.size("k") > 1 else 1}
+    a, b, c = (math.gcd(_VECTOR, lengths[last]) for *_, last in _LAYOUTS[_layout(key)])
     return {"a_lanes": a, "b_lanes": b, "c_lanes": min(c, 2)}
 
 
