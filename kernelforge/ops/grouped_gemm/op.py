@@ -6,7 +6,7 @@ from kernelforge.ops.declaration import Op
 from kernelforge.signature import Dim, Tensor
 from kernelforge.targets import Target
 
-_VECTOR = 8  # elements in 16 bytes
+VECTOR = 8  # elements in 16 bytes
 #: The dimensions of a, b and c.
 _LAYOUTS = {
     "nt": (("rows", "k"), ("groups", "n", "k"), ("rows", "n")),
@@ -21,12 +21,12 @@ def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
     return {"a": a, "b": b, "ends": Tensor("int32", ("groups",)), "c": c}
 
 
-def _layout(key: Key) -> str:
+def layout_of(key: Key) -> str:
     return dict(key.options).get("layout", "nt")
 
 
-def _sums_rows(key: Key) -> bool:
-    return _layout(key)[0] == "t"
+def sums_rows(key: Key) -> bool:
+    return layout_of(key)[0] == "t"
 
 
 def _tile(strategy: str, block_m: int, block_n: int, block_k: int, stages: int, **others: int) -> Config:
@@ -48,14 +48,14 @@ _STREAMS_OUTPUT = _tile("streaming", 64, 128, 64, 3, buffers=2, resident=2)
 
 
 def _takes_tma(key: Key, target: Target) -> bool:
-    return target.name == "sm_90a" and key.size("n") % _VECTOR == 0 and key.size("k") % _VECTOR == 0
+    return target.name == "sm_90a" and key.size("n") % VECTOR == 0 and key.size("k") % VECTOR == 0
 
 
 def _lanes(key: Key) -> dict[str, int]:
     """The widest access that contiguous tensors allow."""
     # In tt, b's rows count as padded to whole vectors. A single row has no stride to show that.
-    lengths = {**dict(key.dims), "rows": _VECTOR if key.size("k") > 1 else 1}
-    a, b, c = (math.gcd(_VECTOR, lengths[last]) for *_, last in _LAYOUTS[_layout(key)])
+    lengths = {**dict(key.dims), "rows": VECTOR if key.size("k") > 1 else 1}
+    a, b, c = (math.gcd(VECTOR, lengths[last]) for *_, last in _LAYOUTS[layout_of(key)])
     return {"a_lanes": a, "b_lanes": b, "c_lanes": min(c, 2)}
 
 
@@ -80,7 +80,7 @@ def _configs(family: Key, target: Target) -> list[Config]:
         return [Config.of("portable", block_m=16, block_n=64)]
     if not _takes_tma(family, target):
         return _tiled(family)
-    for_few_rows = [_STREAMS_OUTPUT] if _sums_rows(family) else [_DEEP, *_STREAMS_WEIGHTS]
+    for_few_rows = [_STREAMS_OUTPUT] if sums_rows(family) else [_DEEP, *_STREAMS_WEIGHTS]
     return [_WIDE, _WIDE_PAIRS, *_NARROWER, *for_few_rows, *_tiled(family)]
 
 
@@ -91,15 +91,15 @@ def _default(key: Key, target: Target) -> Config:
     if not _takes_tma(key, target):
         return _tiled(key)[0 if each <= 64 else -1]
     if each <= 16:
-        return _STREAMS_OUTPUT if _sums_rows(key) else _STREAMS_WEIGHTS[0]
-    return _DEEP if each <= 64 and not _sums_rows(key) else _WIDE
+        return _STREAMS_OUTPUT if sums_rows(key) else _STREAMS_WEIGHTS[0]
+    return _DEEP if each <= 64 and not sums_rows(key) else _WIDE
 
 
 def _view_configs(family: Key, target: Target) -> list[Config]:
     if not target.is_cuda:
         return []
     # In tt, the rows of a contiguous b start on a vector only when there is a multiple of 8 of them.
-    unpadded = [_by_elements("tiled", _lanes(family) | {"b_lanes": 1})] * (_layout(family) == "tt")
+    unpadded = [_by_elements("tiled", _lanes(family) | {"b_lanes": 1})] * (layout_of(family) == "tt")
     return [*unpadded, _by_elements("strided", dict.fromkeys(_lanes(family), 1))]
 
 

@@ -7,15 +7,11 @@ import torch
 from torch import Tensor
 
 from kernelforge.keys import Key
+from kernelforge.ops.grouped_gemm.op import VECTOR, layout_of, sums_rows
 from kernelforge.ops.reference import ARITHMETIC_SLACK, Inputs, Peer, Reference, Workload, normal
 
-_VECTOR = 8  # elements in 16 bytes
 #: The standard deviation of the logarithm of a group's popularity. Of 128 groups, the busiest gets about 5x the mean.
 _SKEW = 0.75
-
-
-def _layout(key: Key) -> str:
-    return dict(key.options).get("layout", "nt")
 
 
 def _products(a: Tensor, b: Tensor, c: Tensor, ends: Sequence[int], layout: str) -> Iterator[tuple[Tensor, ...]]:
@@ -61,15 +57,15 @@ def _ends(sizes: Sequence[int], generator: torch.Generator) -> Tensor:
 
 
 def _a(key: Key, generator: torch.Generator) -> Tensor:
-    return normal((key.size("rows"), key.size("n" if _layout(key)[0] == "t" else "k")), key.dtype, generator)
+    return normal((key.size("rows"), key.size("n" if sums_rows(key) else "k")), key.dtype, generator)
 
 
 def _b(key: Key, generator: torch.Generator) -> Tensor:
     rows, groups, n, k = (size for _, size in key.dims)
-    if _layout(key) == "tt":
+    if layout_of(key) == "tt":
         # Rows padded to whole vectors, as a caller who wants speed would pass them.
-        return normal((k, -(-rows // _VECTOR) * _VECTOR), key.dtype, generator, std=0.1)[:, :rows]
-    shape = {"nt": (groups, n, k), "nn": (groups, k, n), "tn": (rows, k)}[_layout(key)]
+        return normal((k, -(-rows // VECTOR) * VECTOR), key.dtype, generator, std=0.1)[:, :rows]
+    shape = {"nt": (groups, n, k), "nn": (groups, k, n), "tn": (rows, k)}[layout_of(key)]
     return normal(shape, key.dtype, generator, std=0.1)
 
 
@@ -80,10 +76,10 @@ def _inputs(key: Key, generator: torch.Generator) -> Inputs:
 def _workload(split: Callable[[int, int], list[int]], key: Key, generator: torch.Generator) -> Workload:
     rows, groups, n, k = (size for _, size in key.dims)
     # In tt, grouped_mm takes only groups of whole vectors.
-    unit = _VECTOR if _layout(key) == "tt" and rows % _VECTOR == 0 else 1
+    unit = VECTOR if layout_of(key) == "tt" and rows % VECTOR == 0 else 1
     sizes = [size * unit for size in split(rows // unit, groups)]
     used = [size for size in sizes if size]
-    touched = groups if _layout(key)[0] == "t" else len(used)
+    touched = groups if sums_rows(key) else len(used)
 
     def sets() -> Iterator[Inputs]:
         while True:
@@ -102,7 +98,7 @@ def _workload(split: Callable[[int, int], list[int]], key: Key, generator: torch
 
 def _slack(key: Key) -> float:
     """Tensor cores round each partial sum toward zero, so the error grows with the number of terms."""
-    return max(ARITHMETIC_SLACK, key.size("rows" if _layout(key)[0] == "t" else "k") * 2.0**-26)
+    return max(ARITHMETIC_SLACK, key.size("rows" if sums_rows(key) else "k") * 2.0**-26)
 
 
 def cublas_per_group() -> Callable[..., Tensor]:
@@ -128,12 +124,12 @@ def _grouped_mm_takes(key: Key, inputs: Inputs) -> bool:
     """Elsewhere it waits for the host, which no graph can hold, or stops the device with an assertion."""
     rows, groups, n, k = (size for _, size in key.dims)
     is_one_kernel = key.dtype == "bfloat16" and torch.cuda.get_device_capability()[0] in (9, 10)
-    whole_vectors = [n, k, *[rows] * (_layout(key)[0] == "t")]
-    if _layout(key) == "tt":
+    whole_vectors = [n, k, *[rows] * (sums_rows(key))]
+    if layout_of(key) == "tt":
         whole_vectors += (ends := inputs[2].tolist())
         if len({0, *ends}) <= groups:
             return False
-    return is_one_kernel and groups < 1024 and not any(size % _VECTOR for size in whole_vectors)
+    return is_one_kernel and groups < 1024 and not any(size % VECTOR for size in whole_vectors)
 
 
 REFERENCES = {
