@@ -27,14 +27,16 @@ def _empty(signature: Signature, forms: Sequence[Form], output: str) -> str | No
     """An expression that allocates an output, where the inputs give its dtype and shape alike in all the forms."""
     at = signature.tensors.index(output)
 
-    def first_input(fits: Callable[[Tensor, Tensor], bool]) -> tuple[int, str] | None:
-        inputs = enumerate(signature.inputs)
-        return next((each for each in inputs if all(fits(f.tensors[each[0]], f.tensors[at]) for f in forms)), None)
+    def first_input(fits: Callable[[Tensor, Tensor], bool]) -> str | None:
+        for index, name in enumerate(signature.inputs):
+            if all(fits(form.tensors[index], form.tensors[at]) for form in forms):
+                return name
+        return None
 
     if like := first_input(operator.eq):
         # Parsing the keyword costs torch more than asking whether it is needed.
         empty = "_empty_like({0}) if {0}.is_contiguous() else _empty_like({0}, memory_format=_contiguous)"
-        return empty.format(like[1])
+        return empty.format(like)
     same_dtype = first_input(lambda given, wanted: given.dtype == wanted.dtype)
     shapes = {tuple((tensor.dims, tensor.folded) for tensor in form.tensors) for form in forms}
     tensors = forms[0].tensors
@@ -44,7 +46,7 @@ def _empty(signature: Signature, forms: Sequence[Form], output: str) -> str | No
     for name, tensor in zip(signature.inputs, tensors, strict=False):
         for axis, dim in enumerate(tensor.dims):
             sizes.setdefault(dim, f"{name}.shape[{axis}]")
-    return f"{same_dtype[1]}.new_empty(({''.join(f'{sizes[dim]}, ' for dim in tensors[at].dims)}))"
+    return f"{same_dtype}.new_empty(({''.join(f'{sizes[dim]}, ' for dim in tensors[at].dims)}))"
 
 
 def _call(signature: Signature, mode: int, selector: int, arguments: str) -> list[str]:

@@ -8,7 +8,7 @@ from kernelforge.targets import Target
 
 VECTOR = 8  # elements in 16 bytes
 #: The dimensions of a, b and c.
-_LAYOUTS = {
+LAYOUTS = {
     "nt": (("rows", "k"), ("groups", "n", "k"), ("rows", "n")),
     "nn": (("rows", "k"), ("groups", "k", "n"), ("rows", "n")),
     "tn": (("rows", "n"), ("rows", "k"), ("groups", "n", "k")),
@@ -17,7 +17,7 @@ _LAYOUTS = {
 
 
 def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
-    a, b, c = (Tensor(dtype, dims) for dims in _LAYOUTS[options["layout"]])
+    a, b, c = (Tensor(dtype, dims) for dims in LAYOUTS[options["layout"]])
     return {"a": a, "b": b, "ends": Tensor("int32", ("groups",)), "c": c}
 
 
@@ -55,7 +55,7 @@ def _lanes(key: Key) -> dict[str, int]:
     """The widest access that contiguous tensors allow."""
     # In tt, b's rows count as padded to whole vectors. A single row has no stride to show that.
     lengths = {**dict(key.dims), "rows": VECTOR if key.size("k") > 1 else 1}
-    a, b, c = (math.gcd(VECTOR, lengths[last]) for *_, last in _LAYOUTS[layout_of(key)])
+    a, b, c = (math.gcd(VECTOR, lengths[last]) for *_, last in LAYOUTS[layout_of(key)])
     return {"a_lanes": a, "b_lanes": b, "c_lanes": min(c, 2)}
 
 
@@ -110,7 +110,7 @@ OPS = [
         package=__package__,
         dims=(Dim("rows", ranged=True), Dim("groups"), Dim("n"), Dim("k")),
         dtypes=("float16", "bfloat16"),
-        options={"layout": tuple(_LAYOUTS)},
+        options={"layout": tuple(LAYOUTS)},
         keywords=("layout",),
         inputs=("a", "b", "ends"),
         outputs=("c",),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelforge.keys import Key
-from kernelforge.ops.grouped_gemm.op import VECTOR, layout_of, sums_rows
+from kernelforge.ops.grouped_gemm.op import LAYOUTS, VECTOR, layout_of, sums_rows
 from kernelforge.ops.reference import ARITHMETIC_SLACK, Inputs, Peer, Reference, Workload, normal
 
 #: The standard deviation of the logarithm of a group's popularity. Of 128 groups, the busiest gets about 5x the mean.
@@ -57,16 +57,16 @@ def _ends(sizes: Sequence[int], generator: torch.Generator) -> Tensor:
 
 
 def _a(key: Key, generator: torch.Generator) -> Tensor:
-    return normal((key.size("rows"), key.size("n" if sums_rows(key) else "k")), key.dtype, generator)
+    dims, _, _ = LAYOUTS[layout_of(key)]
+    return normal(tuple(map(key.size, dims)), key.dtype, generator)
 
 
 def _b(key: Key, generator: torch.Generator) -> Tensor:
-    rows, groups, n, k = (size for _, size in key.dims)
-    if layout_of(key) == "tt":
-        # Rows padded to whole vectors, as a caller who wants speed would pass them.
-        return normal((k, -(-rows // VECTOR) * VECTOR), key.dtype, generator, std=0.1)[:, :rows]
-    shape = {"nt": (groups, n, k), "nn": (groups, k, n), "tn": (rows, k)}[layout_of(key)]
-    return normal(shape, key.dtype, generator, std=0.1)
+    _, dims, _ = LAYOUTS[layout_of(key)]
+    *others, length = map(key.size, dims)
+    # In tt, rows are padded to whole vectors, as a caller who wants speed would pass them.
+    padded = -(-length // VECTOR) * VECTOR if layout_of(key) == "tt" else length
+    return normal((*others, padded), key.dtype, generator, std=0.1)[..., :length]
 
 
 def _inputs(key: Key, generator: torch.Generator) -> Inputs:
@@ -124,7 +124,7 @@ def _grouped_mm_takes(key: Key, inputs: Inputs) -> bool:
     """Elsewhere it waits for the host, which no graph can hold, or stops the device with an assertion."""
     rows, groups, n, k = (size for _, size in key.dims)
     is_one_kernel = key.dtype == "bfloat16" and torch.cuda.get_device_capability()[0] in (9, 10)
-    whole_vectors = [n, k, *[rows] * (sums_rows(key))]
+    whole_vectors = [n, k, *[rows] * sums_rows(key)]
     if layout_of(key) == "tt":
         whole_vectors += (ends := inputs[2].tolist())
         if len({0, *ends}) <= groups:
