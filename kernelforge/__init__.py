@@ -9,6 +9,7 @@ from kernelforge.errors import (
     LaunchError,
     SpecError,
 )
+from kernelforge.rope_tables import rope_table
 from kernelforge.runtime.kernels import Kernels, load
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "LaunchError",
     "SpecError",
     "load",
+    "rope_table",
 ]

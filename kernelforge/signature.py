@@ -2,7 +2,8 @@
 
 import itertools
 import keyword
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from kernelforge.keys import Json, Key, Options
 
@@ -10,6 +11,7 @@ ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
 #: Attributes of a loaded release that are not ops.
 RESERVED_NAMES = ("info", "misses", "preload", "release", "supports")
 MAX_SELECTIONS = 64
+_BOOLEANS = {"true": True, "false": False}
 
 
 class Dim(NamedTuple):
@@ -17,19 +19,37 @@ class Dim(NamedTuple):
 
     name: str
     ranged: bool = False
+    #: For a spec that leaves it out: a size, or the name of an earlier dimension.
+    default: int | str | None = None
+    multiple: int = 1
+    #: The name of a dimension that it may not exceed.
+    at_most: str | None = None
 
 
 class Tensor(NamedTuple):
-    """The dtype and dimensions of one tensor.
+    """The dtype and dimensions of one tensor, as a kernel sees it. A dimension is a name, or a number such as "2".
 
-    With `folded`, the first dimension stands for any number of leading ones, and its size is their product.
-    All folded tensors of a call have the same leading dimensions. A kernel sees them as two, (outer, inner),
-    so that a slice of a wider buffer needs no copy.
+    With `folded`, the first dimension stands for any number of leading ones, and its size is their product. Folded
+    tensors with the same first dimension have the same leading ones, and none has more axes than the first. A kernel
+    sees them as two, (outer, inner), so that a slice of a wider buffer needs no copy.
     """
 
     dtype: str
     dims: tuple[str, ...]
     folded: bool = False
+    #: The shapes in which a call passes it, each of a different rank, where those are not just `dims`. An axis such as
+    #: "heads*head_size" holds neighbouring dimensions, and a dimension that a shape leaves out is 1.
+    passed_as: tuple[tuple[str, ...], ...] = ()
+    #: Whether a call may pass None. The dimensions that only this tensor has are then 0.
+    optional: bool = False
+
+    @property
+    def shapes(self) -> tuple[tuple[str, ...], ...]:
+        return self.passed_as or (self.dims,)
+
+    @staticmethod
+    def from_json(data: Json) -> "Tensor":
+        return Tensor(**{**data, "dims": tuple(data["dims"]), "passed_as": tuple(map(tuple, data["passed_as"]))})
 
 
 class Keyword(NamedTuple):
@@ -37,6 +57,10 @@ class Keyword(NamedTuple):
 
     name: str
     values: tuple[str, ...]
+
+    def argument(self, value: str) -> str | bool:
+        """What a call passes for one of the values."""
+        return _BOOLEANS[value] if set(self.values) == set(_BOOLEANS) else value
 
 
 class Form(NamedTuple):
@@ -46,14 +70,21 @@ class Form(NamedTuple):
     options: Options
     tensors: tuple[Tensor, ...]
 
+    def first_alike(self, index: int) -> int:
+        """The first tensor with the same dimensions as this one. A call passes both in the same shape."""
+        return [tensor[1:] for tensor in self.tensors].index(self.tensors[index][1:])
+
 
 class Signature(NamedTuple):
     op: str
     summary: str
     dims: tuple[Dim, ...]
     inputs: tuple[str, ...]
+    mutates: tuple[str, ...]  # the inputs that the op writes
+    positional: tuple[str, ...]  # the required parameters: every input, and any keywords and dimensions among them
     scalars: tuple[str, ...]  # keyword numbers; they default to None, which reaches the kernel as 0
     keywords: tuple[Keyword, ...]
+    implied: tuple[str, ...]  # the options that no spec names, since every variant serves all their values
     outputs: tuple[str, ...]
     takes_out: bool  # the caller may supply the only output
     out_may_be: tuple[str, ...]  # the inputs that `out` may be, exactly
@@ -64,11 +95,20 @@ class Signature(NamedTuple):
         return self.inputs + self.outputs
 
     @property
+    def results(self) -> tuple[str, ...]:
+        return self.outputs + self.mutates
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        """The dimensions that a call passes as integers."""
+        return tuple(dim.name for dim in self.dims if dim.name in self.positional)
+
+    @property
     def parameters(self) -> str:
         """The parameter list, as Python source."""
-        keywords = [f"{name}={values[0]!r}" for name, values in self.keywords]
+        keywords = [f"{name}={value!r}" for name, value in self.selection(()).items() if name not in self.positional]
         keywords += [f"{name}=None" for name in (*self.scalars, *["out"] * self.takes_out)]
-        return ", ".join([*self.inputs, *(["*", *keywords] if keywords else [])])
+        return ", ".join([*self.positional, *(["*", *keywords] if keywords else [])])
 
     @property
     def first_ranged(self) -> str | None:
@@ -76,29 +116,63 @@ class Signature(NamedTuple):
         return next((dim.name for dim in self.dims if dim.ranged), None)
 
     @property
-    def selections(self) -> list[dict[str, str]]:
-        """Every way to set the keywords. A native call names one by its index."""
-        names = [name for name, _ in self.keywords]
-        return [dict(zip(names, each, strict=True)) for each in itertools.product(*(v for _, v in self.keywords))]
+    def any_when_empty(self) -> tuple[str, ...]:
+        """The dimensions that every kernel also takes at 0: the ranged ones, and those of an optional tensor alone."""
+        required = {name for tensor in self.forms[0].tensors if not tensor.optional for name in tensor.dims}
+        return tuple(dim.name for dim in self.dims if dim.ranged or dim.name not in required)
 
-    def selection(self, options: Options) -> dict[str, str]:
-        """The keyword arguments of a call with these options."""
-        return {name: dict(options).get(name, values[0]) for name, values in self.keywords}
+    @property
+    def selections(self) -> list[dict[str, str | bool]]:
+        """Every way to set the keywords. A native call names one by its index."""
+        choices = ([(name, value) for value in values] for name, values in self.keywords)
+        return [self.selection(options) for options in itertools.product(*choices)]
+
+    def selection(self, options: Options) -> dict[str, str | bool]:
+        """The keywords of a call with these options."""
+        return {each.name: each.argument(dict(options).get(each.name, each.values[0])) for each in self.keywords}
 
     def selector(self, options: Options) -> int:
         return self.selections.index(self.selection(options))
 
+    def settings(self, key: Key) -> dict[str, Any]:
+        """What a call at a key passes beside its tensors."""
+        return {**self.selection(key.options), **{name: key.size(name) for name in self.sizes}}
+
+    def arrange(self, inputs: Sequence[Any], settings: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the keyword arguments of a call."""
+        named = {**dict(zip(self.inputs, inputs, strict=True)), **settings}
+        return [named.pop(name) for name in self.positional], named
+
     def form(self, dtype: str, options: Options) -> Form:
         return next(form for form in self.forms if (form.dtype, form.options) == (dtype, options))
+
+    def stated(self, options: Options) -> Options:
+        """The options that a spec states."""
+        return tuple(option for option in options if option[0] not in self.implied)
+
+    def expand(self, key: Key) -> list[Key]:
+        """A spec's key with each choice of the implied options, itself first."""
+        forms = [form for form in self.forms if (form.dtype, self.stated(form.options)) == (key.dtype, key.options)]
+        return [key._replace(options=form.options) for form in forms]
 
     def family(self, key: Key) -> Key:
         """The part of a key that is compiled in. Keys of one family can share kernels."""
         fixed = tuple(item for item, dim in zip(key.dims, self.dims, strict=True) if not dim.ranged)
         return key._replace(dims=fixed)
 
+    def violation(self, sizes: Mapping[str, int]) -> str | None:
+        """Why no call can have these sizes, if that is so."""
+        for name, _, _, multiple, at_most in self.dims:
+            if sizes[name] % multiple:
+                return f"{name}={sizes[name]} must be a multiple of {multiple}"
+            if at_most and sizes[name] > sizes.get(at_most, sizes[name]):
+                return f"{name}={sizes[name]} must be at most {at_most}={sizes[at_most]}"
+        return None
+
     def check_names(self) -> None:
         """These names go into generated Python and C, so they must be plain identifiers."""
-        for name in (self.op, *self.tensors, *self.scalars, *(name for name, _ in (*self.dims, *self.keywords))):
+        named = [*(dim.name for dim in self.dims), *(each.name for each in self.keywords)]
+        for name in (self.op, *self.tensors, *self.mutates, *self.positional, *self.scalars, *named):
             if not (name.isascii() and name.isidentifier()) or name.startswith("_") or keyword.iskeyword(name):
                 raise ValueError(f"{name!r} is not a valid name in an op's signature")
         if self.op in RESERVED_NAMES:
@@ -116,25 +190,13 @@ class Signature(NamedTuple):
 
     @staticmethod
     def from_json(data: Json) -> "Signature":
-        forms = tuple(
-            Form(
-                form["dtype"],
-                tuple(form["options"].items()),
-                tuple(Tensor(t["dtype"], tuple(t["dims"]), t["folded"]) for t in form["tensors"]),
-            )
+        fields: Json = {name: tuple(value) if isinstance(value, list) else value for name, value in data.items()}
+        fields["dims"] = tuple(Dim(**dim) for dim in data["dims"])
+        fields["keywords"] = tuple(Keyword(each["name"], tuple(each["values"])) for each in data["keywords"])
+        fields["forms"] = tuple(
+            Form(form["dtype"], tuple(form["options"].items()), tuple(map(Tensor.from_json, form["tensors"])))
             for form in data["forms"]
         )
-        signature = Signature(
-            op=data["op"],
-            summary=data["summary"],
-            dims=tuple(Dim(**dim) for dim in data["dims"]),
-            inputs=tuple(data["inputs"]),
-            scalars=tuple(data["scalars"]),
-            keywords=tuple(Keyword(each["name"], tuple(each["values"])) for each in data.get("keywords", ())),
-            outputs=tuple(data["outputs"]),
-            takes_out=data["takes_out"],
-            out_may_be=tuple(data["out_may_be"]),
-            forms=forms,
-        )
+        signature = Signature(**fields)
         signature.check_names()
         return signature

@@ -13,9 +13,25 @@ from kernelforge.spec import find_specs
 
 ROOT = Path(__file__).parent.parent
 SPECS = Path(__file__).parent / "specs"
-#: Every variant that the generic tests run: `specs/` has a file for each op.
+#: Every variant that the generic tests run: `specs/` has a file for each family of ops.
 VARIANTS = [request.variant for spec in find_specs([str(SPECS)]) for request in spec.requests]
 OPS = sorted(known_ops())
+
+
+def ends_of(variant):
+    """A variant's lowest and highest keys, with each choice of its implied options."""
+    signature = known_ops()[variant.op].signature
+    return [key for end in (variant.lowest, variant.highest) for key in signature.expand(end)]
+
+
+def resized(key, **sizes):
+    return key._replace(dims=tuple((name, sizes.get(name, size)) for name, size in key.dims))
+
+
+def key_of(op, **sizes):
+    """A key of the op that is built, with no dimension of 1, unless `sizes` changes it."""
+    keys = (variant.highest for variant in VARIANTS if variant.op == op)
+    return resized(next(key for key in keys if all(size > 1 for _, size in key.dims)), **sizes)
 
 
 def cli(*arguments, status=0):
@@ -43,6 +59,11 @@ def add_entry(cols=8, rows="1..8", dtype="float32"):
     return f"op: add, dtypes: {dtype}, shapes: {{rows: {rows}, cols: {cols}}}"
 
 
+def entry_for(key):
+    shape, options = (", ".join(f"{name}: {value}" for name, value in pairs) for pairs in (key.dims, key.options))
+    return f"op: {key.op}, dtypes: {key.dtype}, shapes: {{{shape}}}" + f", options: {{{options}}}" * bool(options)
+
+
 def environment(**changes):
     """This process's environment, with the checkout importable. A value of None removes a variable."""
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -65,11 +86,36 @@ def inputs_at(key, device, seed=0):
 
 
 def keywords_at(key):
-    return known_ops()[key.op].signature.selection(key.options)
+    return known_ops()[key.op].signature.settings(key)
+
+
+def call(function, key, inputs, **more):
+    """Call a function of an op's arguments. Returns its outputs, and then the inputs that it wrote."""
+    from kernelforge.tuner.check import results
+
+    declared = known_ops()[key.op]
+    arguments, keywords = declared.signature.arrange(inputs, keywords_at(key) | more)
+    return results(declared, function(*arguments, **keywords), inputs)
+
+
+def supports(kernels, key, inputs, **more):
+    arguments, keywords = known_ops()[key.op].signature.arrange(inputs, keywords_at(key) | more)
+    return kernels.supports(key.op, *arguments, **keywords)
+
+
+def copies_of(inputs):
+    return [tensor.detach().clone() for tensor in inputs]
+
+
+def assert_serves(kernels, key, inputs, **more):
+    before = copies_of(inputs)
+    got = call(getattr(kernels, key.op), key, inputs, **more)
+    assert_right(key.op, got, before, **keywords_at(key))
+    return got
 
 
 def assert_right(op, result, inputs, **keywords):
-    """Every element is within the tuner's tolerance of the float64 reference."""
+    """Every element of the results of these inputs is within the tuner's tolerance of the float64 reference."""
     from kernelforge.runtime.arguments import bind
     from kernelforge.tuner.check import as_tuple, compare, in_float64
 
@@ -77,6 +123,6 @@ def assert_right(op, result, inputs, **keywords):
     detached = {name: tensor.detach() for name, tensor in zip(declared.inputs, inputs, strict=True)}
     slack = declared.reference().slack(bind(declared.signature, detached | keywords)[0])
     wanted = in_float64(declared, inputs, **keywords)
-    for name, got, want in zip(declared.outputs, as_tuple(result), wanted, strict=True):
+    for name, got, want in zip(declared.signature.results, as_tuple(result), wanted, strict=True):
         assert got.shape == want.shape
         assert compare(name, got, want, slack) <= 1

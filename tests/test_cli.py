@@ -17,12 +17,20 @@ def test_check_and_ops_need_no_compiler_and_no_torch():
     specs = json.loads(python(program, "check"))["specs"]
     assert {spec["name"]: spec["variants"] for spec in specs} == {
         "add": 9,
-        "gla_decode": 15,
+        "binary": 39,
+        "gated": 18,
+        "gla_decode": 17,
+        "gla_decode_inplace": 5,
         "grouped_gemm": 8,
         "moe": 3,
+        "rope": 12,
+        "rotary_embedding": 4,
     }
     assert json.loads(python(program, "ops"))["ops"][0]["strategies"] == ["direct", "explicit_parallel"]
-    assert "gla_decode(q, k, v, gk, state, *, scale=None) -> o, new_state" in cli("ops").stdout
+    listing = cli("ops").stdout
+    assert "gla_decode(q, k, v, gk, state, *, scale=None) -> o, new_state" in listing
+    assert "rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox) -> None" in listing
+    assert "rotary_dim (by default head_size)" in listing
 
 
 @pytest.mark.parametrize("command", ["check", "build", "tune", "bench"])

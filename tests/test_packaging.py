@@ -2,7 +2,7 @@ import subprocess
 import sys
 import zipfile
 
-from tests.helpers import ROOT, environment, python
+from tests.helpers import OPS, ROOT, environment, python
 
 
 def hatchling(kind, source, destination):
@@ -15,6 +15,7 @@ def test_a_wheel_outside_the_checkout_builds_the_built_in_specs_and_serves_them(
     (source,) = tmp_path.glob("kernelforge_aot-*")
     with zipfile.ZipFile(hatchling("wheel", source, tmp_path / "wheel")) as wheel:
         wheel.extractall(tmp_path / "site")
+        assert "kernelforge/bench/report.html" in wheel.namelist()
 
     program = """
         import torch, kernelforge
@@ -26,7 +27,7 @@ def test_a_wheel_outside_the_checkout_builds_the_built_in_specs_and_serves_them(
         print(int(kernelforge.load().add(a, a).sum()))
     """
     lines = python(program, cwd=tmp_path / "site", KERNELFORGE_CACHE=tmp_path / "cache").splitlines()
-    assert lines[0] == f"{tmp_path}/site/kernelforge/_shipped/cache/tuning add gla_decode grouped_gemm"
+    assert lines[0] == f"{tmp_path}/site/kernelforge/_shipped/cache/tuning {' '.join(OPS)}"
     assert lines[-1] == str(2 * 2 * 4096)
 
     example = [sys.executable, ROOT / "examples" / "decode_loop.py", tmp_path / "cache"]

@@ -101,6 +101,35 @@ def test_an_error_gives_the_file_the_line_and_the_cause(read, tmp_path, old, new
     assert message in str(error.value)
 
 
+ROPES = """\
+kernels:
+  - {op: rope, dtypes: float16, options: {is_neox: [true, false]}, shapes: {seq_len: 1..8, head_dim: 64}}
+  - {op: rotary_embedding, dtypes: float16, shapes: {tokens: 1, q_heads: 2, kv_heads: 1, head_size: [64, 80]}}
+"""
+
+
+def test_a_dimension_that_is_left_out_takes_its_default(read):
+    assert [str(request.variant) for request in read(ROPES).requests] == [
+        "float16 seq_len=1..8 head_dim=64 batch=1 heads=1",
+        "float16 is_neox=false seq_len=1..8 head_dim=64 batch=1 heads=1",
+        "float16 tokens=1 q_heads=2 kv_heads=1 head_size=64 rotary_dim=64",
+        "float16 tokens=1 q_heads=2 kv_heads=1 head_size=80 rotary_dim=80",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("head_dim: 64", "head_dim: 63", ":2: rope's head_dim=63 must be a multiple of 2"),
+        ("[64, 80]", "[64, 80], rotary_dim: 80", ":3: rotary_embedding's rotary_dim=80 must be at most head_size=64"),
+        ("is_neox: [true, false]", "table_dtype: float32", 'no option "table_dtype"'),
+    ],
+)
+def test_a_variant_that_no_call_can_have_is_refused(read, old, new, message):
+    with pytest.raises(SpecError, match=message):
+        read(ROPES.replace(old, new))
+
+
 def test_limits_are_refused_by_name(read):
     sizes = list(range(1, 2000))
     with pytest.raises(SpecError, match="limit of 20,000 variants"):
@@ -127,7 +156,7 @@ def test_buckets_cover_a_variant_exactly_once(rows, cols, row_points, col_points
 
 def test_specs_are_found_by_file_folder_or_built_in_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert [spec.name for spec in find_specs([])] == ["add", "gla_decode", "grouped_gemm", "moe"]
+    assert [spec.name for spec in find_specs([])] == sorted(path.stem for path in (ROOT / "specs").iterdir())
     (tmp_path / "add").write_text("name: mine\n" + GOOD)
     assert [spec.name for spec in find_specs(["add", "gla_decode", "./add"])] == ["gla_decode", "mine"]
     with pytest.raises(SpecError, match=r"no \.yaml or \.yml file"):

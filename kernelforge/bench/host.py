@@ -17,7 +17,7 @@ _ROUNDS = 41
 
 class HostTime(NamedTuple):
     key: Key
-    #: "allocating" or "out=".
+    #: "allocating", "out=" or "in place".
     call: str
     microseconds: float
     #: None where the op's torch reference waits for the device.
@@ -29,12 +29,13 @@ def measure_host(op: Op, served: Callable[..., Any], key: Key, device: torch.dev
     reference = op.reference()
     inputs = reference.inputs(key, torch.Generator(device).manual_seed(0))
     calls, rounds = (_CALLS, _ROUNDS) if device.type == "cuda" else (3, 5)
-    forms: dict[str, dict[str, Any]] = {"allocating": op.signature.selection(key.options)}
+    arguments, settings = op.signature.arrange(inputs, op.signature.settings(key))
+    forms = {"allocating" if op.outputs else "in place": settings}
     if op.takes_out:
-        forms["out="] = {**forms["allocating"], "out": served(*inputs, **forms["allocating"])}
+        forms["out="] = {**settings, "out": served(*arguments, **settings)}
     functions = {"ours": served, **({} if reference.synchronises else {"torch": reference.compute})}
     samples = {
-        (call, name): _sample(function, inputs, keywords, calls)
+        (call, name): _sample(function, arguments, keywords, calls, device)
         for call, keywords in forms.items()
         for name, function in functions.items()
     }
@@ -43,14 +44,14 @@ def measure_host(op: Op, served: Callable[..., Any], key: Key, device: torch.dev
 
 
 def _sample(
-    function: Callable[..., Any], inputs: Sequence[torch.Tensor], keywords: dict[str, Any], calls: int
+    function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any], calls: int, device: torch.device
 ) -> Sample:
     def sample() -> float:
-        if inputs[0].is_cuda:
+        if device.type == "cuda":
             torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
-            function(*inputs, **keywords)
+            function(*arguments, **keywords)
         return (time.perf_counter() - start) * 1e6 / calls
 
     return sample

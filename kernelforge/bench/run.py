@@ -1,6 +1,5 @@
 """A benchmark: each tuning point of some specs, with every rival timed in the same rounds."""
 
-import functools
 import importlib.util
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -100,8 +99,15 @@ def benchmark(
 
 
 def _at(key: Key, function: Function) -> Function:
-    """A function of an op's arguments, with the keywords that a key implies."""
-    return functools.partial(function, **known_ops()[key.op].signature.selection(key.options))
+    """Turns a function of an op's arguments into one of its tensors alone."""
+    signature = known_ops()[key.op].signature
+    settings = signature.settings(key)
+
+    def call(*inputs: torch.Tensor) -> Any:
+        arguments, keywords = signature.arrange(inputs, settings)
+        return function(*arguments, **keywords)
+
+    return call
 
 
 def _kernel(key: Key, choice: Choice, device: Device) -> Kernel:
@@ -171,6 +177,9 @@ def _measure(
     functions = dict(ours)
     if not (reference.synchronises and device.target.is_cuda):
         functions["peer", "torch"] = _at(key, reference.compute)
+    if len(absent) < len(reference.peers):
+        # Dynamo keeps only a few specialisations of one function, and then stops compiling it.
+        torch.compiler.reset()
     for peer in reference.peers:
         if peer.name not in absent and all(peer.takes(key, inputs) for inputs in sets):
             try:

@@ -9,6 +9,7 @@ from kernelforge.cli import options
 from kernelforge.cli.output import count, origin, print_json, print_table
 from kernelforge.errors import printable
 from kernelforge.ops import known_ops
+from kernelforge.signature import Dim
 from kernelforge.spec import find_specs
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import Served
@@ -43,7 +44,7 @@ def check(spec_names: Sequence[str], cache: Cache, as_json: bool) -> None:
 def ops(cache: Cache, as_json: bool) -> None:
     """List the ops, with their dimensions, options and strategies."""
     listed = sorted(known_ops().values(), key=lambda op: op.name)
-    calls = {op.name: f"{op.name}({op.signature.parameters}) -> {', '.join(op.outputs)}" for op in listed}
+    calls = {op.name: f"{op.name}({op.signature.parameters}) -> {', '.join(op.outputs) or None}" for op in listed}
     if as_json:
         documents = [
             {"name": op.name, "call": calls[op.name], "summary": op.summary, "dims": [dim._asdict() for dim in op.dims]}
@@ -54,7 +55,7 @@ def ops(cache: Cache, as_json: bool) -> None:
         return
     for op in listed:
         rows = [
-            ("dimensions", ", ".join(dim.name + " (may be a range)" * dim.ranged for dim in op.dims)),
+            ("dimensions", ", ".join(map(_described, op.dims))),
             ("dtypes", ", ".join(op.dtypes)),
             *(
                 (f"option {name}", ", ".join([f"{first} (default)", *rest]))
@@ -63,6 +64,11 @@ def ops(cache: Cache, as_json: bool) -> None:
             ("strategies", ", ".join(op.strategies)),
         ]
         print_table(calls[op.name], ["", op.summary], rows)
+
+
+def _described(dim: Dim) -> str:
+    notes = ["may be a range"] * dim.ranged + [f"by default {dim.default}"] * (dim.default is not None)
+    return f"{dim.name} ({', '.join(notes)})" if notes else dim.name
 
 
 @click.command()

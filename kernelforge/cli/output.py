@@ -9,7 +9,7 @@ import click
 
 from kernelforge.errors import printable
 from kernelforge.progress import Progress
-from kernelforge.store.release import Choice
+from kernelforge.store.release import Choice, describe_origin
 
 
 def print_json(document: object) -> None:
@@ -36,9 +36,7 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[obje
 
 
 def origin(choice: Choice) -> str:
-    if choice.tuned_on is None:
-        return "untuned default"
-    return f"tuned on {choice.tuned_on}" + " (stale)" * choice.stale
+    return describe_origin(choice.tuned_on, choice.stale)
 
 
 def count(number: int, noun: str) -> str:

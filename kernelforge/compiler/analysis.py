@@ -9,6 +9,8 @@ from tilelang import tvm
 tirx = tvm.tirx
 Node = Any
 _PREFETCH = "tl.prefetch_l2"
+_ATOMIC_LOAD = "tl.atomic_load_elem_op"
+_RELAXED = 0
 
 
 def nodes(root: Node, *kinds: type) -> list[Node]:
@@ -33,11 +35,13 @@ def alignment(function: Node, pointer: Node) -> int:
     """The alignment that a pointer needs: that of its widest access, or 16 bytes where an intrinsic takes it."""
     widths = [1]
     accesses = nodes(function.body, tirx.BufferLoad, tirx.BufferStore, tirx.Call)
-    prefetched = [node.args[0] for node in accesses if callee(node) == _PREFETCH]
+    one_element = [node.args[0] for node in accesses if callee(node) in (_PREFETCH, _ATOMIC_LOAD)]
     for node in accesses:
-        if any(map(node.same_as, prefetched)):
+        if any(map(node.same_as, one_element)):
             continue
-        if isinstance(node, tirx.Call):
+        if callee(node) == _ATOMIC_LOAD and any(map(pointer.same_as, node.args[0].args)):
+            widths.append(item_bytes(node.dtype))
+        elif isinstance(node, tirx.Call):
             takes_address = "address_of" in callee(node) or "access_ptr" in callee(node)
             for argument in node.args:
                 loads = takes_address and isinstance(argument, tirx.BufferLoad)
@@ -64,12 +68,15 @@ def waits_first(function: Node) -> bool:
     """Whether every path waits for the previous kernel before it touches global memory or returns."""
     pointers = [param for param in function.params if str(param.dtype) == "handle"]
 
+    def is_global(variable: Node) -> bool:
+        return any(map(variable.same_as, pointers))
+
     def touches(node: Node) -> bool:
         for part in nodes(node, tirx.Var, tirx.BufferLoad, tirx.BufferStore, tirx.Call):
             if isinstance(part, tirx.Call):
                 if callee(part).endswith((".ret", "thread_return")):
                     return True
-            elif any((part if isinstance(part, tirx.Var) else part.buffer.data).same_as(p) for p in pointers):
+            elif is_global(part if isinstance(part, tirx.Var) else part.buffer.data):
                 return True
         return False
 
@@ -95,6 +102,13 @@ def waits_first(function: Node) -> bool:
             if callee(statement.value) == _PREFETCH:
                 indices = statement.value.args[0].args[0].indices
                 return _Path.UNSAFE if any(map(touches, indices)) else _Path.QUIET
+        if isinstance(statement, tirx.BufferStore) and not is_global(statement.buffer.data):
+            # A relaxed load promises no order, so its kernel already takes the value as a guess. It also skips L1,
+            # where it would leave a stale copy for a load after the wait.
+            load = statement.value.value if isinstance(statement.value, tirx.Cast) else statement.value
+            if callee(load) == _ATOMIC_LOAD and int(load.args[1]) == _RELAXED:
+                _, _, offset, *_ = load.args[0].args
+                return _Path.UNSAFE if any(map(touches, [offset, *statement.indices])) else _Path.QUIET
         if isinstance(statement, tirx.For):
             # The loop may run no times, so a wait inside it does not count.
             unsafe = touches(statement.min) or touches(statement.extent) or follow(statement.body) == _Path.UNSAFE

@@ -10,7 +10,7 @@ from kernelforge.compiler.objects import ObjectPlan
 from kernelforge.compiler.tree import Box, Tree
 from kernelforge.keys import Options, Variant
 from kernelforge.ops.declaration import Kernel, Op
-from kernelforge.signature import ITEM_BYTES, Signature, Tensor
+from kernelforge.signature import ITEM_BYTES, Form, Signature
 from kernelforge.store.cache import Object
 from kernelforge.targets import Target
 
@@ -51,7 +51,7 @@ def link(plan: LinkPlan, objects: Sequence[Object]) -> bytes:
 
 
 def _launcher_files(target: Target) -> dict[str, bytes]:
-    names = ["kf.h", "call.c", "overlap.c", *(["driver.h", "cuda.c"] if target.is_cuda else ["cpu.c"])]
+    names = ["kf.h", "call.c", "bind.c", "overlap.c", *(["driver.h", "cuda.c"] if target.is_cuda else ["cpu.c"])]
     return {name: (_LAUNCHER / name).read_bytes() for name in names}
 
 
@@ -63,10 +63,27 @@ def _array(declaration: str, rows: Iterable[object]) -> str:
     return f"static const {declaration}[] = {{\n" + ("".join(f"  {row},\n" for row in rows) or "  0\n") + "};"
 
 
-def _tensor(signature: Signature, tensor: Tensor) -> str:
-    dims = _braces([dim.name for dim in signature.dims].index(name) for name in tensor.dims)
-    bits = ITEM_BYTES[tensor.dtype] * 8
-    return _braces([_DLPACK_CODES[tensor.dtype], bits, len(tensor.dims), int(tensor.folded), dims])
+def _bits(names: Sequence[str], chosen: Iterable[str]) -> int:
+    return sum(1 << names.index(name) for name in chosen)
+
+
+def _all_dims(signature: Signature) -> list[str]:
+    """The dimensions of the shape key, then the constants and those that take any size."""
+    in_tensors = (name for form in signature.forms for tensor in form.tensors for name in tensor.dims)
+    return list(dict.fromkeys([*(dim.name for dim in signature.dims), *in_tensors]))
+
+
+def _shape(dims: Sequence[str], axes: Sequence[str]) -> str:
+    axis_of = {name: index for index, axis in enumerate(axes) for name in axis.split("*")}
+    return _braces([len(axes), _braces(axis_of.get(name, -1) for name in dims)])
+
+
+def _tensor(all_dims: Sequence[str], form: Form, index: int) -> str:
+    tensor = form.tensors[index]
+    dtype = _DLPACK_CODES[tensor.dtype], ITEM_BYTES[tensor.dtype] * 8
+    traits = len(tensor.dims), int(tensor.folded), int(tensor.optional), form.first_alike(index)
+    shapes = _braces(_shape(tensor.dims, axes) for axes in tensor.shapes)
+    return _braces([*dtype, *traits, _braces(map(all_dims.index, tensor.dims)), len(tensor.shapes), shapes])
 
 
 def _dispatch_tables(plan: LinkPlan) -> list[str]:
@@ -81,11 +98,12 @@ def _dispatch_tables(plan: LinkPlan) -> list[str]:
         box = Box(tuple(span for _, span in bucket.dims), starts[kernels])
         boxes.setdefault((bucket.dtype, bucket.options), []).append(box)
 
-    tree = Tree()
+    tree, all_dims = Tree(), _all_dims(signature)
     forms = []
-    for dtype, options, tensors in signature.forms:
-        wanted = _braces(_tensor(signature, tensor) for tensor in tensors)
-        forms.append(_braces([wanted, signature.selector(options), *tree.add(boxes.get((dtype, options), []))]))
+    for form in signature.forms:
+        wanted = _braces(_tensor(all_dims, form, index) for index in range(len(form.tensors)))
+        root = tree.add(boxes.get((form.dtype, form.options), []))
+        forms.append(_braces([wanted, signature.selector(form.options), *root]))
     edges = map(_braces, tree.edges)
     return [_array("kf_form forms", forms), _array("kf_edge edges", edges), _array("int32_t routes", flat)]
 
@@ -99,6 +117,7 @@ def _embed(index: int, filename: str) -> str:
 
 def _tables(plan: LinkPlan, objects: Sequence[Object], cubins: Sequence[str]) -> str:
     signature = plan.op.signature
+    all_dims, tensors = _all_dims(signature), [tensor for form in signature.forms for tensor in form.tensors]
     entries = [(index, entry) for index, item in enumerate(objects) for entry in item.kernels]
     kernels = [
         '{{"{symbol}", {0}, {waits:d}, {shared_bytes}, refusal_{symbol}, run_{symbol}}}'.format(index, **entry)
@@ -107,8 +126,9 @@ def _tables(plan: LinkPlan, objects: Sequence[Object], cubins: Sequence[str]) ->
     limits = {
         "KF_MAX_TENSORS": len(signature.tensors),
         "KF_MAX_SCALARS": len(signature.scalars),
-        "KF_MAX_DIMS": len(signature.dims),
-        "KF_MAX_RANK": max(len(tensor.dims) + tensor.folded for form in signature.forms for tensor in form.tensors),
+        "KF_MAX_DIMS": len(all_dims),
+        "KF_MAX_RANK": max(len(tensor.dims) + tensor.folded for tensor in tensors),
+        "KF_MAX_SHAPES": max(len(tensor.shapes) for tensor in tensors),
     }
     fields: Mapping[str, object] = {
         "device_type": _DLPACK_CUDA if plan.target.is_cuda else _DLPACK_CPU,
@@ -116,9 +136,14 @@ def _tables(plan: LinkPlan, objects: Sequence[Object], cubins: Sequence[str]) ->
         "inputs": len(signature.inputs),
         "tensors": len(signature.tensors),
         "scalars": len(signature.scalars),
-        "dims": len(signature.dims),
-        "ranged": sum(dim.ranged << index for index, dim in enumerate(signature.dims)),
-        "out_may_be": sum(1 << signature.inputs.index(name) for name in signature.out_may_be),
+        "key_dims": len(signature.dims),
+        "dims": len(all_dims),
+        "constants": _braces(int(name) if name.isdigit() else -1 for name in all_dims),
+        "at_most": _braces(all_dims.index(dim.at_most or dim.name) for dim in signature.dims),
+        "sizes": _bits(all_dims, signature.sizes),
+        "any_when_empty": _bits(all_dims, signature.any_when_empty),
+        "written": _bits(signature.tensors, signature.results),
+        "out_may_be": _bits(signature.tensors, signature.out_may_be),
         "form_count": len(signature.forms),
         "kernel_count": len(kernels),
         "object_count": len(cubins),

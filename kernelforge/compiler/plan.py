@@ -1,5 +1,6 @@
 """Planning: from a spec's variants to buckets with configs, and from those to the objects and routes of a library."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 from kernelforge.compiler.choose import Chooser, candidates
@@ -64,8 +65,8 @@ def plan_library(op: Op, target: Target, served: Sequence[Served]) -> LinkPlan:
     for item in served:
         family = op.signature.family(item.variant.lowest)
         views = op.view_configs(family, target)
-        for bucket in item.buckets:
-            kernels = tuple(Kernel(family, config, target) for config in (bucket.choice.config, *views))
-            routes.append(Route(item.variant.with_spans(bucket.spans), kernels))
+        for bucket, each in itertools.product(item.buckets, op.signature.expand(family)):
+            kernels = tuple(Kernel(each, config, target) for config in (bucket.choice.config, *views))
+            routes.append(Route(item.variant.with_spans(bucket.spans)._replace(options=each.options), kernels))
             groups.setdefault(item.spec, set()).update(kernels)
     return LinkPlan(op, target, plan_objects(op, groups.values()), routes)

@@ -36,12 +36,19 @@ class Op:
     #: The package that holds the op's `kernel.py` and `reference.py`.
     package: str
     dims: tuple[Dim, ...]
+    #: Dimensions of any size, which no key holds, each with the dimension that says how much of it a call touches.
+    unkeyed_dims: Mapping[str, str] = field(default_factory=dict)
     dtypes: tuple[str, ...] = FLOAT_DTYPES
     #: Each option's values, default first.
     options: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     #: The options that a call names. It selects the others through its tensors' dtypes and shapes.
     keywords: tuple[str, ...] = ()
+    #: Like `options`, but no spec names them: each config is compiled for all their values, and timed at the first.
+    implied: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     inputs: tuple[str, ...]
+    mutates: tuple[str, ...] = ()
+    #: The required parameters, where keywords or dimensions stand among the inputs.
+    positional: tuple[str, ...] = ()
     scalars: tuple[str, ...] = ()
     outputs: tuple[str, ...]
     takes_out: bool = False
@@ -56,38 +63,53 @@ class Op:
     #: Configs for the views that a tuned kernel cannot take, in the order in which a call tries them.
     view_configs: Callable[[Key, Target], Sequence[Config]]
     flops: Callable[[Key], int]
+    #: For an op that skips parts of its tensors: how much less it reads and writes than their whole.
+    untouched_bytes: Callable[[Key], int] = lambda key: 0
 
     @cached_property
     def signature(self) -> Signature:
-        forms = []
-        for dtype, *values in itertools.product(self.dtypes, *self.options.values()):
-            chosen = dict(zip(self.options, values, strict=True))
+        options = {**self.options, **self.implied}
+        forms: dict[object, Form] = {}
+        for dtype, *values in itertools.product(self.dtypes, *options.values()):
+            chosen = dict(zip(options, values, strict=True))
             tensors = self.tensors(dtype, chosen)
             ordered = tuple(tensors[name] for name in self.inputs + self.outputs)
-            forms.append(Form(dtype, self.key_options(chosen), ordered))
+            # An implied option that changes no tensor needs no kernel of its own.
+            identity = dtype, *values[: len(self.options)], ordered
+            forms.setdefault(identity, Form(dtype, self.key_options(chosen), ordered))
         signature = Signature(
             op=self.name,
             summary=self.summary,
             dims=self.dims,
             inputs=self.inputs,
+            mutates=self.mutates,
+            positional=self.positional or self.inputs,
             scalars=self.scalars,
             keywords=tuple(Keyword(name, self.options[name]) for name in self.keywords),
+            implied=tuple(self.implied),
             outputs=self.outputs,
             takes_out=self.takes_out,
             out_may_be=self.out_may_be,
-            forms=tuple(forms),
+            forms=tuple(forms.values()),
         )
         signature.check_names()
         return signature
 
     def key_options(self, chosen: Mapping[str, str]) -> Options:
         """Options as keys hold them. Defaults are left out, so that old keys stay valid when an op gains an option."""
-        return tuple(sorted((name, value) for name, value in chosen.items() if value != self.options[name][0]))
+        options = {**self.options, **self.implied}
+        return tuple(sorted((name, value) for name, value in chosen.items() if value != options[name][0]))
 
     def bytes_moved(self, key: Key) -> int:
-        """The traffic of a call that reads each input once and writes each output once."""
-        tensors = self.signature.form(key.dtype, key.options).tensors
-        return sum(ITEM_BYTES[tensor.dtype] * math.prod(map(key.size, tensor.dims)) for tensor in tensors)
+        """The traffic of a call that reads each input once and writes each result once."""
+
+        def size(dim: str) -> int:
+            return int(dim) if dim.isdigit() else key.size(self.unkeyed_dims.get(dim, dim))
+
+        tensors = dict(zip(self.signature.tensors, self.signature.form(key.dtype, key.options).tensors, strict=True))
+        touched = [tensors[name] for name in self.inputs + self.signature.results]
+        whole = sum(ITEM_BYTES[tensor.dtype] * math.prod(map(size, tensor.dims)) for tensor in touched)
+        return whole - self.untouched_bytes(key)
 
     def reference(self) -> "Reference":
         """The op in plain torch. This imports torch."""

@@ -35,7 +35,7 @@ class Workload(NamedTuple):
 
 
 class Reference(NamedTuple):
-    #: Takes the op's arguments and works in float32, or in float64 when given that.
+    #: Takes the op's arguments, writes to those that the op does, and works in float32, or in float64 when given that.
     compute: Callable[..., Any]
     #: The op's inputs at a key, on the generator's device.
     inputs: Callable[[Key, torch.Generator], Inputs]
@@ -52,12 +52,6 @@ def normal(shape: tuple[int, ...], dtype: str, generator: torch.Generator, std: 
     return empty.normal_(std=std, generator=generator)
 
 
-def compiled_peer(function: Callable[..., Any]) -> Peer:
+def compiled_peer(function: Callable[..., Any], name: str = "torch.compile") -> Peer:
     """torch.compile of a function, specialised to the shape that it first sees."""
-
-    def make() -> Callable[..., Any]:
-        # Dynamo keeps only a few specialisations of one function, and then stops compiling it.
-        torch.compiler.reset()
-        return torch.compile(function, dynamic=False, fullgraph=True)
-
-    return Peer("torch.compile", "triton", make)
+    return Peer(name, "triton", lambda: torch.compile(function, dynamic=False, fullgraph=True))

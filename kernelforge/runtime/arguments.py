@@ -2,14 +2,15 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from kernelforge.errors import ArgumentError, quote
 from kernelforge.keys import Key
-from kernelforge.signature import Form, Signature, Tensor
+from kernelforge.runtime.shapes import Misfit, explain, fit
+from kernelforge.signature import Signature
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
@@ -44,77 +45,90 @@ def _check_memory(op: str, name: str, tensor: torch.Tensor) -> None:
         raise ArgumentError(f"{op}: {name} has no memory behind it")
 
 
-def bind(signature: Signature, arguments: Mapping[str, Any]) -> list[Key]:
-    """The keys that a call fits, in the order of the op's forms. Raises ArgumentError if there is none."""
+def _check_settings(signature: Signature, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Check all but the tensors, and return the keywords."""
     op = signature.op
-    names = [*signature.inputs, *(["out"] if arguments.get("out") is not None else [])]
-    tensors: dict[str, torch.Tensor] = {name: arguments[name] for name in names}
-    for name, tensor in tensors.items():
-        check_tensor(op, name, tensor)
-        _check_memory(op, name, tensor)
-        if tensor.device != (device := tensors[names[0]].device):
-            raise ArgumentError(f"{op}: {name} is on {tensor.device}, but {names[0]} is on {device}")
     for name in signature.scalars:
         value = arguments.get(name)
         if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
             raise ArgumentError(f"{op}: {name} must be a number or None, not {type(value).__name__}")
+    for name in signature.sizes:
+        if isinstance(value := arguments[name], bool) or not isinstance(value, numbers.Integral):
+            raise ArgumentError(f"{op}: {name} must be an integer, not {type(value).__name__}")
+        if int(value) < 1:
+            raise ArgumentError(f"{op}: {name} must be at least 1, not {value}")
 
-    selection = {name: arguments.get(name, values[0]) for name, values in signature.keywords}
-    for name, values in signature.keywords:
-        if not isinstance(value := selection[name], str) or value not in values:
-            given = quote(value) if isinstance(value, str) else type(value).__name__
-            raise ArgumentError(f"{op}: {name} must be one of {', '.join(map(quote, values))}, not {given}")
+    selection = {name: arguments.get(name, default) for name, default in signature.selection(()).items()}
+    for keyword in signature.keywords:
+        value, allowed = selection[keyword.name], list(map(keyword.argument, keyword.values))
+        if not isinstance(value, type(allowed[0])) or value not in allowed:
+            raise ArgumentError(
+                f"{op}: {keyword.name} must be one of {', '.join(map(_shown, allowed))}, not {_shown(value)}"
+            )
+    return selection
+
+
+def _shown(value: object) -> str:
+    return quote(value) if isinstance(value, str) else str(value) if isinstance(value, bool) else type(value).__name__
+
+
+def bind(signature: Signature, arguments: Mapping[str, Any]) -> list[Key]:
+    """The keys that a call fits, in the order of the op's forms. Raises ArgumentError if there is none."""
+    op, first = signature.op, signature.inputs[0]
+    # Each tensor that was passed, by its place in a form.
+    tensors: dict[int, tuple[str, torch.Tensor]] = {
+        index: (name, arguments[name])
+        for index, name in enumerate([*signature.inputs, *["out"] * signature.takes_out])
+        if arguments.get(name) is not None or not (name == "out" or signature.forms[0].tensors[index].optional)
+    }
+    for name, tensor in tensors.values():
+        check_tensor(op, name, tensor)
+        _check_memory(op, name, tensor)
+        if tensor.device != (device := arguments[first].device):
+            raise ArgumentError(f"{op}: {name} is on {tensor.device}, but {first} is on {device}")
+    selection = _check_settings(signature, arguments)
 
     forms = [form for form in signature.forms if signature.selection(form.options) == selection]
-    for index, (name, tensor) in enumerate(tensors.items()):
+    since = ""
+    for index, (name, tensor) in tensors.items():
         allowed = dict.fromkeys(form.tensors[index].dtype for form in forms)
         if dtype_name(tensor) not in allowed:
-            follows = index and any(form.tensors[index].dtype not in allowed for form in signature.forms)
-            since = f", since {names[0]} is {dtype_name(tensors[names[0]])}" if follows else ""
-            raise ArgumentError(f"{op}: {name} is {dtype_name(tensor)}; it must be {' or '.join(allowed)}{since}")
+            follows = any(form.tensors[index].dtype not in allowed for form in signature.forms)
+            raise ArgumentError(
+                f"{op}: {name} is {dtype_name(tensor)}; it must be {' or '.join(allowed)}{since * follows}"
+            )
+        if len(allowed) > 1 and not since:
+            since = f", since {name} is {dtype_name(tensor)}"
         forms = [form for form in forms if form.tensors[index].dtype == dtype_name(tensor)]
 
-    fits = [_fit(signature, form, tensors) for form in forms]
-    if keys := [fit for fit in fits if isinstance(fit, Key)]:
+    shapes = {index: (name, list(tensor.shape)) for index, (name, tensor) in tensors.items()}
+    sizes = {name: int(arguments[name]) for name in signature.sizes}
+    fits = [fit(signature, form, shapes, sizes) for form in forms]
+    if keys := [each for each in fits if isinstance(each, Key)]:
         return keys
-    with_keywords = "".join(f"with {name}={quote(value)}, " for name, value in selection.items())
-    raise ArgumentError(f"{op}: {with_keywords}{fits[0]}")
+    with_keywords = "".join(
+        f"with {name}={quote(value)}, " for name, value in selection.items() if isinstance(value, str)
+    )
+    raise ArgumentError(f"{op}: {with_keywords}{explain([each for each in fits if isinstance(each, Misfit)])}")
 
 
-def _fit(signature: Signature, form: Form, tensors: Mapping[str, torch.Tensor]) -> Key | str:
-    """The call's key in one form, or why its shapes do not fit."""
-    sizes: dict[str, tuple[int, str]] = {}
-    folded: tuple[list[int], str] | None = None
-    for (name, tensor), wanted in zip(tensors.items(), form.tensors, strict=False):
-        shape = list(tensor.shape)
-        leading = len(shape) - len(wanted.dims) + 1
-        if leading < 0 if wanted.folded else leading != 1:
-            dims = ("...", *wanted.dims[1:]) if wanted.folded else wanted.dims
-            return f"{name} has shape {shape}; it must be [{', '.join(dims)}]"
-        if wanted.folded:
-            folded = folded or (shape[:leading], name)
-            if shape[:leading] != folded[0]:
-                return f"{name} has shape {shape}, but {folded[1]} has {list(tensors[folded[1]].shape)}"
-        for dim, size in zip(wanted.dims, [math.prod(shape[:leading]), *shape[leading:]], strict=True):
-            known, first = sizes.setdefault(dim, (size, name))
-            if size != known:
-                return f"{name} has shape {shape}, so {dim}={size}, but {first} has {dim}={known}"
-    dims_found = tuple((dim.name, sizes[dim.name][0]) for dim in signature.dims)
-    return Key(signature.op, form.dtype, form.options, dims_found)
-
-
-def allocate(signature: Signature, key: Key, inputs: tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+def allocate(signature: Signature, key: Key, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Uninitialised outputs for a call."""
-    tensors = signature.form(key.dtype, key.options).tensors
+    form = signature.form(key.dtype, key.options)
 
-    def shape(output: Tensor) -> list[int]:
-        sizes = [key.size(dim) for dim in output.dims]
+    def shape(index: int) -> Sequence[int]:
+        if (alike := form.first_alike(index)) < len(inputs):
+            return inputs[alike].shape
+        output = form.tensors[index]
+        sizes = [
+            math.prod(int(d) if d.isdigit() else key.size(d) for d in axis.split("*")) for axis in output.shapes[0]
+        ]
         if not output.folded:
             return sizes
-        wanted, given = next(pair for pair in zip(tensors, inputs, strict=False) if pair[0].folded)
-        return [*given.shape[: given.dim() - len(wanted.dims) + 1], *sizes[1:]]
+        wanted, given = next(pair for pair in zip(form.tensors, inputs, strict=False) if pair[0].folded)
+        return [*given.shape[: given.dim() - len(wanted.shapes[0]) + 1], *sizes[1:]]
 
     return [
-        torch.empty(shape(output), dtype=getattr(torch, output.dtype), device=inputs[0].device)
-        for output in tensors[len(inputs) :]
+        torch.empty(shape(index), dtype=getattr(torch, form.tensors[index].dtype), device=inputs[0].device)
+        for index in range(len(inputs), len(form.tensors))
     ]

@@ -81,7 +81,8 @@ class Dispatcher:
         names = [*signature.inputs, *(signature.outputs if arguments.get("out") is None else ["out"])]
 
         if kind == "miss":
-            if not any(output.numel() for output in outputs):
+            written = outputs or [arguments[name] for name in signature.mutates if arguments[name] is not None]
+            if not any(tensor.numel() for tensor in written):
                 return
             library = self._library(tensors[0].device)
             target = library.target if library else target_for(self._release, tensors[0].device)

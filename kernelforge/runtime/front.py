@@ -5,6 +5,7 @@ so that outputs are ordinary tensors and running out of memory is a `torch.OutOf
 """
 
 import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,25 @@ if TYPE_CHECKING:
 
 def _check(signature: Signature, name: str) -> str:
     unusual = f"_type({name}) is not _Tensor or {name}.requires_grad or {name}.is_neg()"
+    if name in signature.inputs and signature.forms[0].tensors[signature.inputs.index(name)].optional:
+        unusual = f"{name} is not None and ({unusual})"
     return f"if {unusual}: _check_tensor({signature.op!r}, {name!r}, {name})"
+
+
+def _sizes(signature: Signature, tensors: Sequence[Tensor]) -> dict[str, str]:
+    """An expression for each dimension that an input plainly shows, and under "..." for the folded axes."""
+    sizes: dict[str, str] = {}
+    for name, tensor in zip(signature.inputs, tensors, strict=False):
+        if tensor.optional or len(tensor.shapes) > 1:
+            continue
+        for axis, text in enumerate(axes := tensor.shapes[0]):
+            if tensor.folded and not axis:
+                sizes.setdefault("...", f"*{name}.shape[:{1 - len(axes) or ''}]")
+            elif found := re.fullmatch(r"(?:([0-9]+)\*)?(\w+)", text):
+                sizes.setdefault(
+                    found[2], f"{name}.shape[{axis - len(axes)}]" + (f" // {found[1]}" if found[1] else "")
+                )
+    return sizes
 
 
 def _empty(signature: Signature, forms: Sequence[Form], output: str) -> str | None:
@@ -38,15 +57,14 @@ def _empty(signature: Signature, forms: Sequence[Form], output: str) -> str | No
         empty = "_empty_like({0}) if {0}.is_contiguous() else _empty_like({0}, memory_format=_contiguous)"
         return empty.format(like)
     same_dtype = first_input(lambda given, wanted: given.dtype == wanted.dtype)
-    shapes = {tuple((tensor.dims, tensor.folded) for tensor in form.tensors) for form in forms}
     tensors = forms[0].tensors
-    if not same_dtype or len(shapes) > 1 or any(tensor.folded for tensor in tensors):
+    if not same_dtype or any(tensor[1:] != tensors[i][1:] for form in forms for i, tensor in enumerate(form.tensors)):
         return None
-    sizes: dict[str, str] = {}
-    for name, tensor in zip(signature.inputs, tensors, strict=False):
-        for axis, dim in enumerate(tensor.dims):
-            sizes.setdefault(dim, f"{name}.shape[{axis}]")
-    return f"{same_dtype}.new_empty(({''.join(f'{sizes[dim]}, ' for dim in tensors[at].dims)}))"
+    sizes = _sizes(signature, tensors)
+    dims = ["..." if tensors[at].folded and not axis else dim for axis, dim in enumerate(tensors[at].dims)]
+    if tensors[at].passed_as or not sizes.keys() >= set(dims):
+        return None
+    return f"{same_dtype}.new_empty(({''.join(f'{sizes[dim]}, ' for dim in dims)}))"
 
 
 def _call(signature: Signature, mode: int, selector: int, arguments: str) -> list[str]:
@@ -55,38 +73,43 @@ def _call(signature: Signature, mode: int, selector: int, arguments: str) -> lis
     forms = [form for form in signature.forms if signature.selector(form.options) == selector]
     empties = [empty for output in signature.outputs if (empty := _empty(signature, forms, output))]
     if len(empties) == len(signature.outputs):
-        steps = [f"{outputs} = {', '.join(empties)}"]
+        steps = [f"{output} = {empty}" for output, empty in zip(signature.outputs, empties, strict=True)]
     else:
         steps = [f"{outputs}, = _allocate(_signature, _bind(_signature, {arguments})[0], ({inputs},))"]
     if signature.takes_out:
         steps = [f"if out is None: {steps[0]}", "else:", f"    {_check(signature, 'out')}", f"    {outputs} = out"]
-    values = ", ".join([*signature.tensors, *signature.scalars])
+    values = ", ".join([*signature.tensors, *signature.scalars, *signature.sizes])
     return [*steps, f"_failure = _entries[{signature.inputs[0]}.device]({mode | selecting(selector)}, {values})"]
 
 
 def _source(signature: Signature, mode: int, bumps_version: bool) -> str:
     outputs = ", ".join(signature.outputs)
-    given = [*signature.inputs, *signature.selections[0], *signature.scalars, *["out"] * signature.takes_out]
+    may_be_out = ["out"] * signature.takes_out
+    given = [*signature.inputs, *signature.sizes, *signature.selections[0], *signature.scalars, *may_be_out]
     arguments = "{" + ", ".join(f"{name!r}: {name}" for name in given) + "}"
 
     steps = [_check(signature, name) for name in signature.inputs]
     if signature.keywords:
         for selector, selection in enumerate(signature.selections):
-            condition = " and ".join(f"{name} == {value!r}" for name, value in selection.items())
+            tests = (
+                f"{name} {'is' if isinstance(value, bool) else '=='} {value!r}" for name, value in selection.items()
+            )
+            condition = " and ".join(tests)
             steps.append(f"{'elif' if selector else 'if'} {condition}:")
             steps += [f"    {step}" for step in _call(signature, mode, selector, arguments)]
         steps.append("else: raise ValueError")
     else:
         steps += _call(signature, mode, 0, arguments)
 
+    changed = [*signature.mutates, *may_be_out] if bumps_version else []
     lines = [
         "try:",
         *(f"    {step}" for step in steps),
         "except Exception:",
         f"    _blame({arguments})",
         "    raise",
-        f"if _failure is not None: _fail(_failure, {arguments}, ({outputs},))",
-        *["if out is not None: _increment_version(out)"] * (signature.takes_out and bumps_version),
+        f"if _failure is not None: _fail(_failure, {arguments}, [{outputs}])",
+        *(f"if {name} is not None: _increment_version({name})" for name in changed),
         f"return {outputs}",
     ]
     return f"def {signature.op}({signature.parameters}):\n" + "".join(f"    {line}\n" for line in lines)

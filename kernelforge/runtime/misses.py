@@ -38,10 +38,13 @@ def _spec_line(signature: Signature, key: Key, served: Sequence[Served]) -> str:
 
 
 def describe_miss(signature: Signature, key: Key, target: str, served: Sequence[Served]) -> str:
+    key = key._replace(options=signature.stated(key.options))
     lines = [f"no {key.op} kernel for {key} on {target}"]
-    # Any range serves a size of 0.
-    sizes = zip(key.dims, signature.dims, strict=True)
-    key = key._replace(dims=tuple((name, size or int(dim.ranged)) for (name, size), dim in sizes))
+    free = [name for name in signature.any_when_empty if not key.size(name)]
+    # Any size serves those, so they take that of the variant that is nearest in the others.
+    nearest = min((item.variant for item in served), key=lambda variant: _distance(key, variant), default=None)
+    sizes = {name: nearest.lowest.size(name) if nearest else 1 for name in free}
+    key = key._replace(dims=tuple((name, sizes.get(name, size)) for name, size in key.dims))
     ranked = sorted(served, key=lambda item: _distance(key, item.variant))
     for item in ranked[:_NEAREST_SHOWN]:
         differences = _differences(key, item.variant)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from kernelforge.errors import quote
@@ -52,16 +52,28 @@ def _requests(entry: Node, room: int) -> Iterator[Request]:
         tune_at = _tune_at(op, fields.get("tune_at"))
         dim_names = [dim.name for dim in op.dims]
         for shape in fields["shapes"].items("shapes"):
-            given = shape.fields(name, "dimension", dim_names, required=dim_names)
-            axes = [_spans(op, dim, given[dim.name]) for dim in op.dims]
-            room -= len(dtypes) * len(options) * math.prod(map(len, axes))
+            given = shape.fields(name, "dimension", dim_names, [dim.name for dim in op.dims if dim.default is None])
+            axes = {dim.name: _spans(op, dim, given[dim.name]) for dim in op.dims if dim.name in given}
+            room -= len(dtypes) * len(options) * math.prod(map(len, axes.values()))
             if room < 0:
                 raise shape.error(f"over the limit of {MAX_VARIANTS:,} variants a spec")
-            for spans in itertools.product(*axes):
-                dims = tuple(zip(dim_names, spans, strict=True))
+            for spans in itertools.product(*axes.values()):
+                dims = _with_defaults(op, dict(zip(axes, spans, strict=True)))
+                if violation := op.signature.violation({dim: span.hi for dim, span in dims}):
+                    raise shape.error(f"{name}'s {violation}")
                 points = tuple(tuning_points(span, tune_at.get(dim)) for dim, span in dims)
                 for dtype, chosen in itertools.product(dtypes, options):
                     yield Request(Variant(name, dtype, chosen, dims), tuple(sorted(strategies)), points)
+
+
+def _with_defaults(op: Op, given: Mapping[str, Span]) -> tuple[tuple[str, Span], ...]:
+    spans: dict[str, Span] = {}
+    for name, _, default, *_ in op.dims:
+        if default is None or name in given:
+            spans[name] = given[name]
+        else:
+            spans[name] = spans[default] if isinstance(default, str) else Span(default, default)
+    return tuple(spans.items())
 
 
 def _options(op: Op, node: Node | None) -> list[Options]:

@@ -16,6 +16,10 @@ class Choice(NamedTuple):
     stale: bool = False
 
 
+def describe_origin(tuned_on: str | None, stale: bool) -> str:
+    return "untuned default" if tuned_on is None else f"tuned on {tuned_on}" + " (stale)" * stale
+
+
 class Bucket(NamedTuple):
     spans: tuple[Span, ...]
     choice: Choice

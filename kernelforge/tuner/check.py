@@ -7,7 +7,7 @@ import torch
 
 from kernelforge.keys import Key
 from kernelforge.ops.declaration import Op
-from kernelforge.ops.reference import ARITHMETIC_SLACK
+from kernelforge.ops.reference import ARITHMETIC_SLACK, Inputs
 from kernelforge.runtime.arguments import allocate
 from kernelforge.signature import ITEM_BYTES
 from kernelforge.tuner.trials import Launch
@@ -20,23 +20,39 @@ class WrongResultError(Exception):
     """Says which elements are wrong."""
 
 
-def as_tuple(result: Any) -> tuple[torch.Tensor, ...]:
-    return (result,) if isinstance(result, torch.Tensor) else tuple(result)
+def as_tuple(returned: Any) -> Inputs:
+    return (returned,) if isinstance(returned, torch.Tensor) else tuple(returned or ())
 
 
-def in_float64(op: Op, inputs: Sequence[torch.Tensor], **keywords: object) -> tuple[torch.Tensor, ...]:
-    widened = [tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs]
-    return as_tuple(op.reference().compute(*widened, **keywords))
+def results(op: Op, outputs: Any, inputs: Sequence[torch.Tensor]) -> Inputs:
+    """A call's outputs, and then the inputs that it wrote."""
+    return *as_tuple(outputs), *(inputs[op.inputs.index(name)] for name in op.mutates)
+
+
+def with_copies(op: Op, inputs: Sequence[torch.Tensor]) -> Inputs:
+    """The inputs, with a copy, in the same strides, of each one that a call would write."""
+    return tuple(
+        tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor) if name in op.mutates else tensor
+        for name, tensor in zip(op.inputs, inputs, strict=True)
+    )
+
+
+def in_float64(op: Op, inputs: Sequence[torch.Tensor], **settings: object) -> Inputs:
+    widened = [tensor.to(torch.float64, copy=True) if tensor.is_floating_point() else tensor for tensor in inputs]
+    arguments, keywords = op.signature.arrange(widened, settings)
+    return results(op, op.reference().compute(*arguments, **keywords), widened)
 
 
 def compare(name: str, got: torch.Tensor, want: torch.Tensor, slack: float = ARITHMETIC_SLACK) -> float:
     """The largest error as a share of the tolerance: one unit in the last place, and the arithmetic's slack."""
+    if not got.numel():
+        return 0
     limits = torch.finfo(got.dtype)
     floor = slack * float(want.norm()) / want.numel() ** 0.5 + limits.smallest_normal * limits.eps
 
     def shares() -> Iterator[torch.Tensor]:
         for ours, exact in zip(got.flatten().split(_PIECE), want.flatten().split(_PIECE), strict=True):
-            yield (ours - exact).abs_().div_(exact.abs().mul_(limits.eps).add_(floor))
+            yield (ours - exact.double()).abs_().div_(exact.double().abs().mul_(limits.eps).add_(floor))
 
     if (worst := float(torch.stack([share.max() for share in shares()]).max())) <= 1:
         return worst
@@ -50,7 +66,7 @@ def compare(name: str, got: torch.Tensor, want: torch.Tensor, slack: float = ARI
 
 def memory_needed(op: Op, key: Key) -> int:
     """The bytes that a case takes at its peak: its tensors, them again in float64, and the reference's temporaries."""
-    return op.bytes_moved(key) * (1 + 16 // ITEM_BYTES[key.dtype])
+    return (op.bytes_moved(key) + op.untouched_bytes(key)) * (1 + 16 // ITEM_BYTES[key.dtype])
 
 
 class Case:
@@ -59,11 +75,12 @@ class Case:
     def __init__(self, op: Op, key: Key, device: torch.device) -> None:
         self._op, self._key = op, key
         self._inputs = op.reference().inputs(key, torch.Generator(device).manual_seed(0))
-        self._wanted = in_float64(op, self._inputs, **op.signature.selection(key.options))
+        self._wanted = in_float64(op, self._inputs, **op.signature.settings(key))
 
     def check(self, launch: Launch) -> float:
         """Outputs start as NaN, so that an element which is never written cannot pass."""
-        outputs = [output.fill_(torch.nan) for output in allocate(self._op.signature, self._key, self._inputs)]
-        launch(self._inputs, outputs)
-        slack = self._op.reference().slack(self._key)
-        return max(compare(*each, slack) for each in zip(self._op.outputs, outputs, self._wanted, strict=True))
+        op, inputs = self._op, with_copies(self._op, self._inputs)
+        outputs = [output.fill_(torch.nan) for output in allocate(op.signature, self._key, inputs)]
+        launch(inputs, outputs)
+        named = zip(op.signature.results, results(op, outputs, inputs), self._wanted, strict=True)
+        return max(compare(*each, op.reference().slack(self._key)) for each in named)

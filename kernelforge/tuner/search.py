@@ -60,7 +60,7 @@ def tune(builder: Builder, specs: Sequence[Spec], device: Device, *, force: bool
             else:
                 pending.setdefault(op, []).append(point)
 
-    kernels = {op: [k for point in todo for k in _kernels(op, point, device).values()] for op, todo in pending.items()}
+    kernels = {op: [k for point in todo for k in _kernels(op, point, device)] for op, todo in pending.items()}
     trials = build_trials(builder, device.target, kernels)
     for op, todo in pending.items():
         unsaved: list[Record] = []
@@ -102,20 +102,24 @@ def _is_current(record: Record, point: _Point, source: str) -> bool:
     return record.source == source and tried and served
 
 
-def _kernels(op: Op, point: _Point, device: Device) -> dict[Config, Kernel]:
-    return {config: Kernel(op.signature.family(point.key), config, device.target) for config in point.configs}
+def _kernels(op: Op, point: _Point, device: Device) -> list[Kernel]:
+    families = op.signature.expand(op.signature.family(point.key))
+    return [Kernel(family, config, device.target) for family in families for config in point.configs]
 
 
 def _tune_point(trials: Trials, chooser: Chooser, point: _Point, device: Device) -> Outcome:
     op = trials.op
-    launches = {config: trials.launcher(kernel) for config, kernel in _kernels(op, point, device).items()}
-    errors = dict.fromkeys(launches, 0.0)
+
+    def launcher(key: Key, config: Config) -> Launch:
+        return trials.launcher(Kernel(op.signature.family(key), config, device.target))
+
+    errors = dict.fromkeys(point.configs, 0.0)
     rejected: dict[Config, str] = {}
-    for key in sorted({point.key, *point.low_ends}):
+    for key in (each for end in sorted({point.key, *point.low_ends}) for each in op.signature.expand(end)):
         case = Case(op, key, device.torch)
         for config in list(errors):
             try:
-                errors[config] = max(errors[config], case.check(launches[config]))
+                errors[config] = max(errors[config], case.check(launcher(key, config)))
             except (WrongResultError, LaunchError) as error:
                 rejected[config] = f"at {key}, {error}"
                 del errors[config]
@@ -125,14 +129,14 @@ def _tune_point(trials: Trials, chooser: Chooser, point: _Point, device: Device)
             reasons = "".join(f"\n  {config}: {rejected[config]}" for config in allowed)
             raise BuildError(f"no config computes {op.name} {point.key} correctly:{reasons}")
 
-    times = _time(op, point.key, {config: launches[config] for config in errors}, device)
+    times = _time(op, point.key, {config: launcher(point.key, config) for config in errors}, device)
     incumbent = chooser.choose(point.key, ()).config
     best: dict[str, Timing] = {}
     for config in sorted(times, key=lambda config: times[config] * (1 - _NOISE * (config == incumbent))):
         best.setdefault(config.strategy, Timing(config, round(times[config], 3), round(errors[config], 3)))
 
     # What an earlier run found for strategies that this one left out still holds.
-    tried = {config.strategy for config in launches}
+    tried = {config.strategy for config in point.configs}
     timings = list(best.values())
     if (earlier := chooser.own.get((device.model, point.key))) and earlier.source == chooser.source:
         if kept := [timing for timing in earlier.timings if timing.config.strategy not in tried]:

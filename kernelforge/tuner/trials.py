@@ -27,10 +27,10 @@ class Trials(NamedTuple):
     def launcher(self, kernel: Kernel, *, pdl: bool = True) -> Launch:
         selector = self.op.signature.selector(kernel.family.options)
         mode = pinned(self.indices[kernel]) | selecting(selector) | (PDL if pdl else 0)
-        scalars = [None] * len(self.op.scalars)
+        numbers = [*[None] * len(self.op.scalars), *map(kernel.family.size, self.op.signature.sizes)]
 
         def launch(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-            if failure := self.native.call(mode, *inputs, *outputs, *scalars):
+            if failure := self.native.call(mode, *inputs, *outputs, *numbers):
                 raise LaunchError(f"{kernel} did not run: {failure}")
 
         return launch

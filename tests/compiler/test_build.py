@@ -9,8 +9,9 @@ import torch
 import kernelforge
 from kernelforge import BuildError, CacheError
 from kernelforge.compiler import toolchain
+from kernelforge.spec import find_specs
 from kernelforge.store.cache import Cache
-from tests.helpers import add_entry, build, cli, cli_json, environment, python, write_spec
+from tests.helpers import OPS, add_entry, build, cli, cli_json, entry_for, environment, python, write_spec
 
 GLA = "op: gla_decode, dtypes: float16, shapes: {batch: 1..2, heads: 2, dim_k: 16, dim_v: 16}"
 
@@ -81,13 +82,14 @@ def test_the_built_in_specs_cross_compile_with_current_h100_records(cache):
         assert needed <= {"libc", "libdl", "libpthread", "libtvm_ffi"}
 
 
-def test_the_other_targets_compile(cache, tmp_path):
+def test_a_built_in_variant_of_each_op_compiles_for_the_other_targets(cache, tmp_path):
     chips = ["sm_80", "sm_89", "sm_100a", "sm_120a"]
     targets = [word for chip in chips for word in ("--target", chip)]
-    gemm = "op: grouped_gemm, dtypes: bfloat16, options: {layout: [nn, tt]}, shapes: {rows: 999, groups: 2, n: 8, k: 8}"
-    cli("build", write_spec(tmp_path, "model", add_entry(dtype="bfloat16"), GLA, gemm), *targets, "--cache", cache)
+    keys = {request.variant.op: request.variant.highest for spec in find_specs([]) for request in spec.requests}
+    gemm = "op: grouped_gemm, dtypes: bfloat16, options: {layout: tt}, shapes: {rows: 999, groups: 2, n: 8, k: 8}"
+    cli("build", write_spec(tmp_path, "model", *map(entry_for, keys.values()), gemm), *targets, "--cache", cache)
     built = [(library.op, library.target) for library in Cache(cache).current().libraries]
-    assert built == [(op, chip) for op in ("add", "gla_decode", "grouped_gemm") for chip in sorted(chips)]
+    assert built == [(op, chip) for op in OPS for chip in sorted(chips)]
 
 
 def test_cpu_needs_no_nvcc_and_keeps_other_targets(cache, tmp_path, monkeypatch):

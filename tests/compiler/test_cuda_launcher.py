@@ -17,6 +17,7 @@ from tests.sample_ops.op import OPS as SAMPLE_OPS
 from tests.stand_in.driver import Driver, compile_driver, on_gpu
 
 WAITS = {"right": 32, "waits_late": 64, "waits_in_a_branch": 96, "prefetches": 128, "prefetches_indirectly": 160}
+WAITS |= {"guesses": 192, "acquires_early": 224}
 
 
 @pytest.fixture(scope="module")
@@ -149,7 +150,7 @@ def test_a_grid_over_the_limit_is_refused(call, driver):
 def test_pdl_is_asked_for_only_where_every_path_waits_first(call, driver, strategy):
     for mode in (PDL, 0):
         assert call("twice", *torch.empty(2, 1, WAITS[strategy]), mode=mode) is None
-    assert ["pdl" in launch for launch in driver.launches] == [strategy in ("right", "prefetches"), False]
+    assert ["pdl" in launch for launch in driver.launches] == [strategy in ("right", "prefetches", "guesses"), False]
 
 
 def test_empty_missed_and_invalid_calls_never_open_the_driver(call, driver):

@@ -7,7 +7,7 @@ from kernelforge.compiler.objects import plan_objects
 from kernelforge.ops import known_ops
 from kernelforge.ops.declaration import Kernel
 from kernelforge.targets import CPU
-from tests.helpers import ROOT, VARIANTS, python
+from tests.helpers import OPS, ROOT, VARIANTS, python
 
 KEYS = """
     from tests.compiler.test_digest import object_keys
@@ -17,7 +17,7 @@ KEYS = """
 
 def object_keys():
     keys = {}
-    for name, variant in {variant.op: variant for variant in VARIANTS}.items():
+    for name, variant in sorted({variant.op: variant for variant in VARIANTS}.items()):
         op = known_ops()[name]
         kernel = Kernel(op.signature.family(variant.lowest), op.default(variant.lowest, CPU), CPU)
         keys[name] = plan_objects(op, [[kernel]])[0].key
@@ -29,10 +29,10 @@ def object_keys():
     [
         ("ops/gla/kernel.py", "# A comment.", []),
         ("ops/gla/reference.py", "X = 1", []),
-        ("ops/gla/kernel.py", "X = 1", ["gla_decode"]),
+        ("ops/gla/kernel.py", "X = 1", ["gla_decode", "gla_decode_inplace"]),
         ("ops/grouped_gemm/schedule.py", "X = 1", ["grouped_gemm"]),
-        ("ops/dsl.py", "X = 1", ["add", "gla_decode", "grouped_gemm"]),
-        ("compiler/glue.py", "X = 1", ["add", "gla_decode", "grouped_gemm"]),
+        ("ops/dsl.py", "X = 1", OPS),
+        ("compiler/glue.py", "X = 1", OPS),
     ],
 )
 def test_an_edit_in_a_copy_of_the_source_changes_only_the_keys_it_shapes(tmp_path, file, addition, rebuilt):

@@ -87,3 +87,50 @@ def test_a_nan_stays_in_its_column(kernels, device, dtype):
 def test_agrees_with_flash_linear_attention(kernels, device, dtype):
     given = inputs(dtype, device, 32, 128)
     assert_close(kernels.gla_decode(*given), flash_linear_attention()(*given), dtype)
+
+
+def pool_inputs(device, slots, pool_size, dtype="bfloat16"):
+    token = [tensor.repeat(4, 1, 1)[: len(slots)] for tensor in inputs(dtype, device)[:4]]
+    pool = torch.randn(pool_size, 4, 64, 64, device=device).to(token[0].dtype)
+    return *token, pool, torch.tensor(slots, dtype=torch.int32, device=device)
+
+
+@pytest.mark.parametrize("misaligned", [False, True])
+@pytest.mark.parametrize(
+    ("slots", "pool_size"),
+    [([3, -1, 0, -1], 5), ([5, 4, 2**31 - 1, -(2**31)], 5), ([0, -1], 0), ([999], 1000)],
+    ids=str,
+)
+def test_padding_touches_no_state_and_gives_zeros(kernels, device, slots, pool_size, misaligned):
+    q, k, v, gk, pool, on_device = pool_inputs(device, slots, pool_size)
+    if misaligned:
+        pool = pool.new_empty(pool.numel() + 1)[1:].view(pool.shape).copy_(pool)
+    live = torch.tensor([0 <= slot < pool_size for slot in slots], device=device)
+    # A server leaves whatever it likes in padded rows.
+    for tensor in (q, k, v, gk):
+        tensor[~live] = torch.nan
+    used, wanted = on_device[live].long(), pool.clone()
+    o = kernels.gla_decode_inplace(q, k, v, gk, pool, on_device)
+    assert (o[~live] == 0).all()
+    assert_right("gla_decode", (o[live], pool[used]), (q[live], k[live], v[live], gk[live], wanted[used]))
+    wanted[used] = pool[used]
+    assert torch.equal(pool, wanted)
+
+
+@every_dtype
+def test_steps_in_place_follow_those_that_return_a_state(kernels, device, dtype):
+    *_, pool, slots = pool_inputs(device, [4, 1], 6, dtype)
+    state = pool[slots]
+    for step in range(8):
+        token = inputs(dtype, device, seed=step)[:4]
+        o, state = kernels.gla_decode(*token, state, scale=0.3)
+        assert_close((kernels.gla_decode_inplace(*token, pool, slots, scale=0.3), pool[slots]), (o, state), dtype)
+
+
+def test_a_float32_state_keeps_what_bfloat16_would_lose(kernels, device):
+    q, k, gk = torch.zeros(3, 1, 2, 24, dtype=torch.bfloat16, device=device)
+    v, pool = q.new_ones(1, 2, 264), torch.ones(1, 2, 24, 264, device=device)
+    k += 2**-20
+    _, state = kernels.gla_decode(q, k, v, gk, pool)
+    kernels.gla_decode_inplace(q, k, v, gk, pool, torch.zeros(1, dtype=torch.int32, device=device))
+    assert (state == 1 + 2**-20).all() and torch.equal(pool, state)

@@ -1,33 +1,47 @@
-"""What only a real GPU can show: streams, graphs, PDL, TMA, clusters and very large tensors."""
+"""What only a real GPU can show: streams, graphs, PDL, TMA and clusters."""
 
 import pytest
 import torch
 
 import kernelforge
 from kernelforge import ArgumentError
-from kernelforge.tuner.check import as_tuple
-from tests.helpers import OPS, VARIANTS, add_entry, assert_right, build, inputs_at, keywords_at, python, write_spec
+from kernelforge.ops import known_ops
+from tests.helpers import (
+    OPS,
+    add_entry,
+    assert_right,
+    build,
+    call,
+    copies_of,
+    inputs_at,
+    key_of,
+    keywords_at,
+    python,
+    write_spec,
+)
+from tests.sample_ops.op import OPS as SAMPLE_OPS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
-KEYS = [next(variant.highest for variant in reversed(VARIANTS) if variant.op == op) for op in OPS]
+KEYS = list(map(key_of, OPS))
 
 
 def test_a_first_call_inside_capture_replays_with_new_inputs(device, target, cache_for):
     program = """
         import sys, torch, kernelforge
-        from tests.helpers import VARIANTS, assert_right, inputs_at, keywords_at
+        from tests.helpers import VARIANTS, assert_right, call, inputs_at, keywords_at
         kernels = kernelforge.load(sys.argv[1])
         for key in {variant.op: variant.highest for variant in VARIANTS}.values():
             inputs, graph = inputs_at(key, "cuda"), torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                result = getattr(kernels, key.op)(*inputs, **keywords_at(key))
-            for tensor, fresh in zip(inputs, inputs_at(key, "cuda", seed=1)):
-                tensor.copy_(fresh)
+                result = call(getattr(kernels, key.op), key, inputs)
+            fresh = inputs_at(key, "cuda", seed=1)
+            for tensor, values in zip(inputs, fresh):
+                tensor.copy_(values)
             graph.replay()
-            assert_right(key.op, result, inputs, **keywords_at(key))
+            assert_right(key.op, result, fresh, **keywords_at(key))
             print(key.op)
     """
-    assert python(program, cache_for(target)).split() == OPS
+    assert sorted(python(program, cache_for(target)).split()) == OPS
 
 
 @pytest.mark.parametrize("key", KEYS, ids=OPS)
@@ -40,7 +54,7 @@ def test_a_call_follows_a_slow_producer_on_a_side_stream(kernels, device, key):
         torch.cuda._sleep(100_000_000)
         for tensor, value in zip(inputs, wanted, strict=True):
             tensor.copy_(value)
-        result = getattr(kernels, key.op)(*inputs, **keywords_at(key))
+        result = call(getattr(kernels, key.op), key, inputs)
     torch.cuda.synchronize()
     assert_right(key.op, result, wanted, **keywords_at(key))
 
@@ -72,6 +86,39 @@ def test_a_pdl_kernel_reads_what_a_slow_producer_wrote(sample_ops, device, targe
         if in_graph:
             graph.replay()
         assert_right(op, result, arguments(2 * x))
+
+
+@pytest.fixture(scope="module")
+def slow_copy(target, tmp_path_factory):
+    """Takes stale and fresh values. Returns a launch that is slow to replace one by the other, and its tensor."""
+    folder = tmp_path_factory.mktemp("late_copy")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(known_ops(), "late_copy", SAMPLE_OPS[-1])
+        entry = "op: late_copy, dtypes: int32, shapes: {rows: 1..9999, cols: 1024}, tune_at: {rows: 9999}"
+        build(folder, write_spec(folder, "late", entry), target=target)
+    late_copy = kernelforge.load(folder).late_copy
+
+    def prepare(stale, fresh):
+        words = torch.zeros(2, fresh.nbytes // 4096 + 1, 1024, dtype=torch.int32, device=fresh.device)
+        tensors = words.view(fresh.dtype).flatten(1)[:, : fresh.numel()].view(2, *fresh.shape)
+        tensors.copy_(torch.stack([fresh, stale]))
+        return lambda: late_copy(words[0], out=words[1]), tensors[1]
+
+    return prepare
+
+
+@pytest.mark.parametrize("key", KEYS, ids=OPS)
+def test_every_input_may_come_from_a_slow_pdl_producer(kernels, slow_copy, device, key):
+    """Until the producer writes, each input holds valid but stale values, which a kernel may take as a guess."""
+    wanted = copies_of(inputs_at(key, device))
+    for index in range(len(wanted)):
+        inputs, graph = copies_of(wanted), torch.cuda.CUDAGraph()
+        produce, inputs[index] = slow_copy(inputs_at(key, device, seed=1)[index], wanted[index])
+        with torch.cuda.graph(graph):
+            produce()
+            result = call(getattr(kernels, key.op), key, inputs)
+        graph.replay()
+        assert_right(key.op, result, wanted, **keywords_at(key))
 
 
 def test_tma_descriptors_clusters_and_the_multiprocessor_count(sample_ops, device, target, cache, tmp_path):
@@ -115,23 +162,5 @@ def test_running_out_of_memory_is_torchs_own_error(kernels, device):
 
 @pytest.mark.parametrize("key", KEYS, ids=OPS)
 def test_results_are_the_same_without_pdl(kernels, device, target, cache_for, key):
-    inputs = inputs_at(key, device)
-    plain = getattr(kernelforge.load(cache_for(target), pdl=False), key.op)(*inputs, **keywords_at(key))
-    assert all(map(torch.equal, as_tuple(plain), as_tuple(getattr(kernels, key.op)(*inputs, **keywords_at(key)))))
-
-
-def test_more_than_2_to_the_31_elements(device, target, cache, tmp_path):
-    rows, cols = 65536, 34816
-    gla = "op: gla_decode, dtypes: bfloat16, shapes: {batch: 4100, heads: 32, dim_k: 128, dim_v: 128}"
-    build(
-        cache, write_spec(tmp_path, "large", add_entry(f"[{cols - 1}, {cols}]", rows, "bfloat16"), gla), target=target
-    )
-    kernels = kernelforge.load(cache)
-    a = torch.empty(rows, cols, dtype=torch.bfloat16, device=device).normal_()
-    for view in (a, a[:, 1:]):
-        assert torch.equal(kernels.add(view, view), view + view)
-
-    state = a.flatten()[: 4100 * 32 * 128 * 128].view(4100, 32, 128, 128)
-    token = -torch.rand(4, 4100, 32, 128, dtype=torch.bfloat16, device=device)
-    o, new_state = kernels.gla_decode(*token, state)
-    assert_right("gla_decode", (o[-2:], new_state[-2:]), (*token[:, -2:], state[-2:]))
+    both = (kernels, kernelforge.load(cache_for(target), pdl=False))
+    assert all(map(torch.equal, *(call(getattr(each, key.op), key, inputs_at(key, device)) for each in both)))

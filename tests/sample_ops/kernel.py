@@ -9,6 +9,8 @@ def build(kernel):
     cols, strategy = kernel.family.size("cols"), kernel.config.strategy
     if kernel.family.op == "widen":
         return _widen(cols)
+    if kernel.family.op == "late_copy":
+        return _twice(cols, strategy, "int32", 1)
     return (_twice if kernel.target.is_cuda else _portable_twice)(cols, strategy)
 
 
@@ -31,14 +33,17 @@ def _portable_twice(cols, strategy):
     return twice
 
 
-def _twice(cols, strategy):
+def _twice(cols, strategy, dtype="float32", factor=2):
     rows = size("rows")
 
     @T.prim_func
-    def twice(x: T.Tensor((rows, cols), "float32"), y: T.Tensor((rows, cols), "float32")):
+    def twice(x: T.Tensor((rows, cols), dtype), y: T.Tensor((rows, cols), dtype)):
         with T.Kernel(rows, threads=cols) as row:
             col = T.get_thread_binding()
-            value = T.alloc_local((1,), "float32")
+            value = T.alloc_local((1,), dtype)
+            if strategy in ("guesses", "acquires_early"):
+                value[0] = T.atomic_load(x[row, col], "relaxed" if strategy == "guesses" else "acquire")
+                T.prefetch_l2(x[row, T.cast(value[0], "int32") % cols])
             if strategy == "waits_late":
                 value[0] = x[row, col]
             if strategy == "prefetches":
@@ -62,7 +67,7 @@ def _twice(cols, strategy):
                 T.sync_threads()
                 value[0] = staging[row % 1024, cols - 1 - col]
             if not _skipped(strategy, row, rows):
-                y[row, col] = 2 * value[0]
+                y[row, col] = factor * value[0]
 
     return twice
 

@@ -1,4 +1,5 @@
-"""Ops for tests. `twice` has a strategy for each way to be wrong, and `widen` uses TMA and clusters."""
+"""Ops for tests. `twice` has a strategy for each way to be wrong, `widen` uses TMA and clusters, and
+`late_copy` lets the next kernel start long before it writes."""
 
 from kernelforge.keys import Config
 from kernelforge.ops.declaration import Op
@@ -13,13 +14,15 @@ TWICE = (
     "waits_in_a_branch",
     "prefetches",
     "prefetches_indirectly",
+    "guesses",
+    "acquires_early",
     "greedy",
     "bad_source",
     "bad_symbol",
 )
 
 
-def declare(name, strategies, x_dtype):
+def declare(name, strategies, x_dtype, y_dtype="float32"):
     configs = [Config.of(strategy) for strategy in strategies]
     return Op(
         name=name,
@@ -30,7 +33,7 @@ def declare(name, strategies, x_dtype):
         inputs=("x",),
         outputs=("y",),
         takes_out=True,
-        tensors=lambda dtype, _: {"x": Tensor(dtype, ("rows", "cols")), "y": Tensor("float32", ("rows", "cols"))},
+        tensors=lambda dtype, _: {"x": Tensor(dtype, ("rows", "cols")), "y": Tensor(y_dtype, ("rows", "cols"))},
         strategies=tuple(strategies),
         configs=lambda family, target: configs,
         default=lambda key, target: configs[0],
@@ -39,4 +42,8 @@ def declare(name, strategies, x_dtype):
     )
 
 
-OPS = [declare("twice", TWICE, "float32"), declare("widen", ["tma"], "float16")]
+OPS = [
+    declare("twice", TWICE, "float32"),
+    declare("widen", ["tma"], "float16"),
+    declare("late_copy", ["slow"], "int32", "int32"),
+]

@@ -2,11 +2,19 @@
 #ifndef KF_H
 #define KF_H
 
+#include <dlpack/dlpack.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-enum { KF_MAX_TENSORS = 12, KF_MAX_SCALARS = 8, KF_MAX_DIMS = 8, KF_MAX_RANK = 6, KF_FAILURE_BYTES = 400 };
+enum { KF_MAX_TENSORS = 12, KF_MAX_SCALARS = 8, KF_MAX_DIMS = 12, KF_MAX_RANK = 6, KF_MAX_SHAPES = 3 };
+enum { KF_FAILURE_BYTES = 400 };
+
+/* What the caller passed. A tensor is NULL for None, and a dimension is -1 until a tensor gives it. */
+typedef struct {
+  const DLTensor *tensors[KF_MAX_TENSORS];
+  int64_t dims[KF_MAX_DIMS];
+} kf_arguments;
 
 /* A tensor as a kernel sees it. Strides count elements. */
 typedef struct {
@@ -33,11 +41,21 @@ typedef struct {
 
 /* ---- Tables, generated for each library ---- */
 
+/* A shape in which a call may pass a tensor: the axis that holds each of its dimensions, or -1 where none does. */
+typedef struct {
+  uint8_t axes;
+  int8_t axis_of[KF_MAX_RANK];
+} kf_shape;
+
+/* As `Tensor` in signature.py. */
 typedef struct {
   uint8_t type_code, type_bits; /* as in DLPack */
   uint8_t rank;
-  bool folded;
+  bool folded, optional;
+  uint8_t first_alike; /* the tensor whose rank it must have */
   uint8_t dims[KF_MAX_RANK];
+  uint8_t shape_count;
+  kf_shape shapes[KF_MAX_SHAPES];
 } kf_tensor;
 
 /* An edge of the decision tree, which has a level for each dimension. The edges that follow it are
@@ -66,9 +84,12 @@ typedef struct {
 typedef struct {
   int device_type;  /* as in DLPack */
   int cuda_version; /* the oldest driver that loads the objects, as the driver states it */
-  int inputs, tensors, scalars, dims;
-  unsigned ranged;     /* a bit for each dimension */
-  unsigned out_may_be; /* a bit for each input */
+  int inputs, tensors, scalars;
+  int key_dims, dims;                /* those of the shape key come first */
+  int64_t constants[KF_MAX_DIMS];    /* -1 for a dimension that is not a constant */
+  uint8_t at_most[KF_MAX_DIMS];      /* the dimension that each may not exceed, if only itself */
+  unsigned sizes, any_when_empty;    /* a bit for each dimension, as in signature.py */
+  unsigned written, out_may_be;      /* a bit for each tensor */
   int form_count, kernel_count, object_count;
   const kf_form *forms;
   const kf_edge *edges;
@@ -83,6 +104,12 @@ extern const kf_library kf_tables;
 
 /* Describes a failure, and returns false. */
 __attribute__((format(printf, 2, 3))) bool kf_fail(kf_call *call, const char *format, ...);
+
+/* ---- bind.c ---- */
+
+/* Whether the tensors have a form's dtypes and agree on its dimensions, which this fills in. */
+bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given);
+bool kf_make_views(kf_call *call, const kf_form *form, const kf_arguments *given);
 
 /* ---- overlap.c ---- */
 

@@ -1,4 +1,4 @@
-/* Whether an output shares memory with another tensor, or with itself. Where that is not ruled out, it counts as so. */
+/* Whether a written tensor shares memory with another, or with itself. Where that is not ruled out, it counts as so. */
 #include "kf.h"
 
 bool kf_is_empty(const kf_view *view) {
@@ -30,11 +30,15 @@ static bool overlaps_itself(const kf_view *view) {
   return false;
 }
 
+/* Whether two views are the same but for axes of size 1. */
 static bool same(const kf_view *a, const kf_view *b) {
-  if (a->data != b->data || a->rank != b->rank || a->item_bytes != b->item_bytes) return false;
-  for (int axis = 0; axis < a->rank; axis++)
-    if (a->shape[axis] != b->shape[axis] || a->stride[axis] != b->stride[axis]) return false;
-  return true;
+  if (a->data != b->data || a->item_bytes != b->item_bytes) return false;
+  for (int i = 0, j = 0;; i++, j++) {
+    while (i < a->rank && a->shape[i] == 1) i++;
+    while (j < b->rank && b->shape[j] == 1) j++;
+    if (i == a->rank || j == b->rank) return i == a->rank && j == b->rank;
+    if (a->shape[i] != b->shape[j] || a->stride[i] != b->stride[j]) return false;
+  }
 }
 
 static bool overlap(const kf_view *a, const kf_view *b) {
@@ -51,13 +55,13 @@ static bool overlap(const kf_view *a, const kf_view *b) {
 }
 
 bool kf_check_overlap(kf_call *call) {
-  for (int out = kf_tables.inputs; out < kf_tables.tensors; out++) {
+  for (int out = 0; out < kf_tables.tensors; out++) {
     const kf_view *output = &call->tensors[out];
-    if (kf_is_empty(output)) continue;
+    if (!(kf_tables.written >> out & 1) || kf_is_empty(output)) continue;
     if (overlaps_itself(output)) return kf_fail(call, "overlap %d %d", out, out);
-    for (int i = 0; i < out; i++) {
+    for (int i = 0; i < kf_tables.tensors; i++) {
       const kf_view *other = &call->tensors[i];
-      if (kf_is_empty(other) || !overlap(output, other)) continue;
+      if ((i >= out && kf_tables.written >> i & 1) || kf_is_empty(other) || !overlap(output, other)) continue;
       if (!(kf_tables.out_may_be >> i & 1) || !same(output, other)) return kf_fail(call, "overlap %d %d", out, i);
     }
   }

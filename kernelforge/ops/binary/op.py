@@ -5,9 +5,22 @@ from kernelforge.ops.declaration import Op
 from kernelforge.signature import ITEM_BYTES, Dim, Tensor
 from kernelforge.targets import Target
 
+#: The dimensions of b.
+_BROADCASTS = {"none": ("rows", "cols"), "row": ("cols",), "column": ("rows", "1"), "scalar": ("1",)}
+_RESULTS = {
+    "add": "a + b",
+    "sub": "a - b",
+    "mul": "a * b",
+    "div": "a / b",
+    "pow": "a ** b",
+    "maximum": "The larger of a and b",
+    "minimum": "The smaller of a and b",
+}
+
 
 def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
-    return dict.fromkeys(("a", "b", "y"), Tensor(dtype, ("rows", "cols"), folded=True))
+    whole, broadcast = Tensor(dtype, ("rows", "cols"), folded=True), options["broadcast"]
+    return {"a": whole, "b": Tensor(dtype, _BROADCASTS[broadcast], folded=broadcast != "row"), "y": whole}
 
 
 def _lanes(key: Key) -> int:
@@ -19,11 +32,10 @@ def _configs(family: Key, target: Target) -> list[Config]:
     if not target.is_cuda:
         return [Config.of("explicit_parallel", lanes=lanes), Config.of("direct", lanes=1)]
     vectors = [
-        Config.of("explicit_parallel", lanes=lanes, steps=steps, threads=threads)
-        for steps in (1, 2)
-        for threads in (128, 256, 512)
+        Config.of("explicit_parallel", lanes=lanes // part, steps=steps, threads=threads)
+        for part, steps, threads in ((1, 1, 128), (1, 1, 256), (1, 2, 128), (1, 4, 128), (2, 1, 256))
     ]
-    return vectors + [Config.of("direct", lanes=1, steps=1, threads=threads) for threads in (256, 512, 1024)]
+    return [*vectors, Config.of("direct", lanes=1, steps=1, threads=512)]
 
 
 def _default(key: Key, target: Target) -> Config:
@@ -40,11 +52,11 @@ def _view_configs(family: Key, target: Target) -> list[Config]:
 
 OPS = [
     Op(
-        name="add",
-        summary="a + b, for tensors of one shape and dtype.",
+        name=name,
+        summary=f"{result}, element by element. b has the shape of a, or is a row, a column or one element.",
         package=__package__,
         dims=(Dim("rows", ranged=True), Dim("cols", ranged=True)),
-        options={"broadcast": ("none",)},
+        options={"broadcast": tuple(_BROADCASTS)},
         inputs=("a", "b"),
         outputs=("y",),
         takes_out=True,
@@ -56,4 +68,5 @@ OPS = [
         view_configs=_view_configs,
         flops=lambda key: key.size("rows") * key.size("cols"),
     )
+    for name, result in _RESULTS.items()
 ]

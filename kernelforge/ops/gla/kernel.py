@@ -1,4 +1,4 @@
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tilelang.language as T
 
@@ -12,46 +12,59 @@ WARP = 32
 PREFETCHING_BLOCKS = 2  # on each multiprocessor
 
 
-def build(kernel: "Kernel") -> PrimFunc:
-    knobs = dict(kernel.config.knobs)
-    if not kernel.target.is_cuda:
-        return _portable(_Problem(kernel.family, any_strides=True), **knobs)
-    problem = _Problem(kernel.family, any_strides=kernel.config.strategy == "strided")
-    return _streaming(problem, kernel.target.has_pdl, **knobs)
+class _Arguments(NamedTuple):
+    """In place, both states are the pool. Otherwise there are no slots, and row b has state b."""
+
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    gk: Buffer
+    state: Buffer
+    new_state: Buffer
+    slots: Buffer
+    o: Buffer
+    scale: Expr
+    processors: Expr
+
+
+#: A macro that takes `_Arguments`.
+Body = Any
 
 
 class _Problem:
     """The sizes, dtypes and tensor parameters of a family. Batch and head strides are always run-time values."""
 
     def __init__(self, family: "Key", *, any_strides: bool) -> None:
+        self.in_place = family.op == "gla_decode_inplace"
         self.batch = size("batch")
+        self.states = size("pool_size") if self.in_place else self.batch
         self.heads, self.dim_k, self.dim_v = (family.size(name) for name in ("heads", "dim_k", "dim_v"))
         self.dtype = family.dtype
         self.state_dtype = dict(family.options).get("state_dtype", family.dtype)
 
-        def given(name: str, dtype: str, *dims: int) -> Buffer:
-            return strided(name, (self.batch, self.heads, *dims), dtype, 2 + len(dims) * any_strides)
+        def given(name: str, dtype: str, rows: Expr, *dims: int) -> Buffer:
+            return strided(name, (rows, self.heads, *dims), dtype, 2 + len(dims) * any_strides)
 
-        self.q, self.k, self.gk = (given(name, self.dtype, self.dim_k) for name in ("q", "k", "gk"))
-        self.v = given("v", self.dtype, self.dim_v)
-        self.state = given("state", self.state_dtype, self.dim_k, self.dim_v)
+        self.q, self.k, self.gk = (given(name, self.dtype, self.batch, self.dim_k) for name in ("q", "k", "gk"))
+        self.v = given("v", self.dtype, self.batch, self.dim_v)
+        self.state = given("state", self.state_dtype, self.states, self.dim_k, self.dim_v)
+        self.slots = strided("slots", (self.batch,), "int32", 1)
         self.o = T.Tensor((self.batch, self.heads, self.dim_v), self.dtype)
         self.new_state = T.Tensor((self.batch, self.heads, self.dim_k, self.dim_v), self.state_dtype)
 
-    def scale(self, given: Expr) -> Expr:
-        return T.if_then_else(given <= 0, T.float32(self.dim_k**-0.5), given)
+    def is_live(self, slot: Expr) -> Expr:
+        return T.And(slot >= 0, slot < self.states) if self.in_place else True
+
+    def output(self, total: Expr, scale: Expr, slot: Expr) -> Expr:
+        scaled = total * T.if_then_else(scale <= 0, T.float32(self.dim_k**-0.5), scale)
+        return T.cast(T.Select(self.is_live(slot), scaled, T.float32(0)) if self.in_place else scaled, self.dtype)
 
 
-def _streaming(p: _Problem, pdl: bool, *, lanes: int, across: int, threads: int, steps: int) -> PrimFunc:
-    """One pass over the state. A block owns `across` vectors of `lanes` columns, in every row of one head."""
-    block_v = across * lanes
-    tiles = -(-p.dim_v // block_v)
-    down = threads // across
-    passes = -(-p.dim_k // (down * steps))
-    warps = threads // WARP
-    shuffles = (WARP // across).bit_length() - 1
+def build(kernel: "Kernel") -> PrimFunc:
+    knobs, is_cuda = dict(kernel.config.knobs), kernel.target.is_cuda
+    p = _Problem(kernel.family, any_strides=kernel.config.strategy != "streaming")
+    body = _streaming(p, kernel.target.has_pdl, **knobs) if is_cuda else _portable(p, **knobs)
 
-    @T.prim_func
     def gla_decode(
         q: p.q,
         k: p.k,
@@ -63,9 +76,39 @@ def _streaming(p: _Problem, pdl: bool, *, lanes: int, across: int, threads: int,
         scale: T.float32,
         processors: T.int32,
     ) -> None:
+        body(_Arguments(q, k, v, gk, state, new_state, None, o, scale, processors))
+
+    def gla_decode_inplace(
+        q: p.q, k: p.k, v: p.v, gk: p.gk, pool: p.state, slots: p.slots, o: p.o, scale: T.float32, processors: T.int32
+    ) -> None:
+        body(_Arguments(q, k, v, gk, pool, pool, slots, o, scale, processors))
+
+    return T.prim_func(gla_decode_inplace if p.in_place else gla_decode)
+
+
+def _streaming(p: _Problem, pdl: bool, *, lanes: int, across: int, threads: int, steps: int, guess: int = 1) -> Body:
+    """One pass over the state. A block owns `across` vectors of `lanes` columns, in every row of one head."""
+    block_v = across * lanes
+    tiles = -(-p.dim_v // block_v)
+    down = threads // across
+    passes = -(-p.dim_k // (down * steps))
+    warps = threads // WARP
+    shuffles = (WARP // across).bit_length() - 1
+    guesses = p.in_place and pdl
+
+    @T.macro
+    def load_cells(cells: Buffer, state: Buffer, slot: Expr, h: Expr, first_row: Expr, col: Expr) -> None:
+        if p.is_live(slot):
+            for step in T.unroll(steps):
+                if first_row + step * down < p.dim_k:
+                    for lane in T.vectorized(lanes):
+                        cells[step, lane] = state[slot, h, first_row + step * down, col + lane]
+
+    @T.macro
+    def body(a: _Arguments) -> None:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
         with T.Kernel(p.batch * p.heads * tiles, threads=threads) as block:
-            assume_aligned((v, state), lanes)
+            assume_aligned((a.v, a.state), lanes)
             cells = T.alloc_local((steps, lanes), p.state_dtype)
             values = T.alloc_local((lanes,), p.dtype)
             queries = T.alloc_local((steps,), p.dtype)
@@ -79,50 +122,63 @@ def _streaming(p: _Problem, pdl: bool, *, lanes: int, across: int, threads: int,
             h = T.cast(block // tiles % p.heads, "int64")
             first_col = block % tiles * block_v
             col = first_col + thread % across * lanes
+            slot = T.alloc_var("int64", b)
+            likely_slot = T.alloc_var("int64", b)
             for lane in T.unroll(lanes):
                 sums[lane] = 0
+            if guesses:
+                # The previous kernel may yet change this. It lets the state's loads start before the true slot arrives.
+                likely_slot = T.cast(T.atomic_load(a.slots[b], "relaxed"), "int64")
             if pdl:
                 # The first blocks start while the previous kernel drains, and use that time to warm L2.
-                if block < PREFETCHING_BLOCKS * processors and col < p.dim_v:
+                if block < PREFETCHING_BLOCKS * a.processors and col < p.dim_v:
                     for step in T.unroll(steps):
                         row = step * down + thread // across
-                        if row < p.dim_k and thread % min(across, 8) == 0:
-                            T.prefetch_l2(state[b, h, row, col])
-                            if thread % across == 0 and row % 8 == 0:
-                                T.prefetch_l2(gk[b, h, row])
-                                T.prefetch_l2(k[b, h, row])
-                                T.prefetch_l2(q[b, h, row])
+                        if row < p.dim_k and thread % across == 0 and row % 8 == 0:
+                            T.prefetch_l2(a.gk[b, h, row])
+                            T.prefetch_l2(a.k[b, h, row])
+                            T.prefetch_l2(a.q[b, h, row])
                     if thread < across and thread % 8 == 0:
-                        T.prefetch_l2(v[b, h, col])
+                        T.prefetch_l2(a.v[b, h, col])
+                    if p.is_live(likely_slot):
+                        for step in T.unroll(steps):
+                            row = step * down + thread // across
+                            if row < p.dim_k and thread % min(across, 8) == 0:
+                                T.prefetch_l2(a.state[likely_slot, h, row, col])
                 T.pdl_sync()
                 T.pdl_trigger()
+            if p.in_place:
+                slot = T.cast(a.slots[b], "int64")
+                if not (guesses and guess):
+                    likely_slot = slot
 
             if col < p.dim_v:
                 for part in T.serial(passes):
+                    first_row = part * steps * down + thread // across
                     # Issue every load before the first use, so that they are all in flight together.
-                    for step in T.unroll(steps):
-                        row = (part * steps + step) * down + thread // across
-                        if row < p.dim_k:
-                            for lane in T.vectorized(lanes):
-                                cells[step, lane] = state[b, h, row, col + lane]
+                    load_cells(cells, a.state, likely_slot, h, first_row, col)
                     for lane in T.vectorized(lanes):
-                        values[lane] = v[b, h, col + lane]
+                        values[lane] = a.v[b, h, col + lane]
                     for step in T.unroll(steps):
-                        row = (part * steps + step) * down + thread // across
+                        row = first_row + step * down
                         if row < p.dim_k:
-                            gates[step] = gk[b, h, row]
-                            keys[step] = k[b, h, row]
-                            queries[step] = q[b, h, row]
-                    for step in T.unroll(steps):
-                        row = (part * steps + step) * down + thread // across
-                        if row < p.dim_k:
-                            decay = T.exp(wide(gates[step]))
-                            for lane in T.unroll(lanes):
-                                cell = decay * wide(cells[step, lane]) + wide(keys[step]) * wide(values[lane])
-                                sums[lane] += wide(queries[step]) * cell
-                                cells[step, lane] = T.cast(cell, p.state_dtype)
-                            for lane in T.vectorized(lanes):
-                                new_state[b, h, row, col + lane] = cells[step, lane]
+                            gates[step] = a.gk[b, h, row]
+                            keys[step] = a.k[b, h, row]
+                            queries[step] = a.q[b, h, row]
+                    if guesses:
+                        if slot != likely_slot:
+                            load_cells(cells, a.state, slot, h, first_row, col)
+                    if p.is_live(slot):
+                        for step in T.unroll(steps):
+                            row = first_row + step * down
+                            if row < p.dim_k:
+                                decay = T.exp(wide(gates[step]))
+                                for lane in T.unroll(lanes):
+                                    cell = decay * wide(cells[step, lane]) + wide(keys[step]) * wide(values[lane])
+                                    sums[lane] += wide(queries[step]) * cell
+                                    cells[step, lane] = T.cast(cell, p.state_dtype)
+                                for lane in T.vectorized(lanes):
+                                    a.new_state[slot, h, row, col + lane] = cells[step, lane]
 
             # Sum over rows: within each warp, then across warps.
             for level in T.unroll(shuffles):
@@ -138,32 +194,34 @@ def _streaming(p: _Problem, pdl: bool, *, lanes: int, across: int, threads: int,
                     sums[0] = 0
                     for warp in T.unroll(warps):
                         sums[0] += warp_sums[warp, mine]
-                    o[b, h, first_col + mine] = T.cast(sums[0] * p.scale(scale), p.dtype)
+                    a.o[b, h, first_col + mine] = p.output(sums[0], a.scale, slot)
 
-    return gla_decode
+    return body
 
 
-def _portable(p: _Problem, *, block_v: int) -> PrimFunc:
-    @T.prim_func
-    def gla_decode(
-        q: p.q, k: p.k, v: p.v, gk: p.gk, state: p.state, o: p.o, new_state: p.new_state, scale: T.float32
-    ) -> None:
+def _portable(p: _Problem, *, block_v: int) -> Body:
+    @T.macro
+    def body(a: _Arguments) -> None:
         with T.Kernel(1):
             sums = T.alloc_local((block_v,), "float32")
+            cell = T.alloc_local((1,), "float32")
             for b, h, tile in T.grid(p.batch, p.heads, -(-p.dim_v // block_v)):
+                slot = T.cast(a.slots[b], "int64") if p.in_place else b
                 for j in T.serial(block_v):
                     sums[j] = 0
-                for row in T.serial(p.dim_k):
-                    decay = T.exp(wide(gk[b, h, row]))
-                    for j in T.serial(block_v):
-                        col = tile * block_v + j
-                        if col < p.dim_v:
-                            cell = decay * wide(state[b, h, row, col]) + wide(k[b, h, row]) * wide(v[b, h, col])
-                            sums[j] += wide(q[b, h, row]) * cell
-                            new_state[b, h, row, col] = T.cast(cell, p.state_dtype)
+                if p.is_live(slot):
+                    for row in T.serial(p.dim_k):
+                        decay = T.exp(wide(a.gk[b, h, row]))
+                        for j in T.serial(block_v):
+                            col = tile * block_v + j
+                            if col < p.dim_v:
+                                update = wide(a.k[b, h, row]) * wide(a.v[b, h, col])
+                                cell[0] = decay * wide(a.state[slot, h, row, col]) + update
+                                sums[j] += wide(a.q[b, h, row]) * cell[0]
+                                a.new_state[slot, h, row, col] = T.cast(cell[0], p.state_dtype)
                 for j in T.serial(block_v):
                     col = tile * block_v + j
                     if col < p.dim_v:
-                        o[b, h, col] = T.cast(sums[j] * p.scale(scale), p.dtype)
+                        a.o[b, h, col] = p.output(sums[j], a.scale, slot)
 
-    return gla_decode
+    return body

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import math
 from collections.abc import Mapping
@@ -18,7 +19,9 @@ def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
     keys = Tensor(dtype, ("batch", "heads", "dim_k"))
     values = Tensor(dtype, ("batch", "heads", "dim_v"))
     state = Tensor(_state_dtype(dtype, options), ("batch", "heads", "dim_k", "dim_v"))
-    return {"q": keys, "k": keys, "v": values, "gk": keys, "state": state, "o": values, "new_state": state}
+    pool, slots = state._replace(dims=("pool_size", *state.dims[1:])), Tensor("int32", ("batch",))
+    states = {"state": state, "new_state": state, "pool": pool, "slots": slots}
+    return {"q": keys, "k": keys, "v": values, "gk": keys, "o": values, **states}
 
 
 def _power_of_two(at_least: int) -> int:
@@ -60,22 +63,30 @@ def _view_configs(family: Key, target: Target) -> list[Config]:
     return [_tiling("strided", family, 1, 32, 256, 1)] if target.is_cuda else []
 
 
-OPS = [
-    Op(
-        name="gla_decode",
-        summary="One decode step of gated linear attention. A scale of None or at most 0 means dim_k ** -0.5.",
-        package=__package__,
-        dims=(Dim("batch", ranged=True), Dim("heads"), Dim("dim_k"), Dim("dim_v")),
-        options={"state_dtype": ("same", "float32")},
-        inputs=("q", "k", "v", "gk", "state"),
-        scalars=("scale",),
-        outputs=("o", "new_state"),
-        tensors=_tensors,
-        strategies=("streaming", "portable"),
-        configs=_configs,
-        default=_default,
-        view_configs=_view_configs,
-        # For each element of the state: the decay, the outer product, their sum, and the product with q.
-        flops=lambda key: 5 * math.prod(size for _, size in key.dims),
-    )
-]
+_DECODE = Op(
+    name="gla_decode",
+    summary="One decode step of gated linear attention. A scale of None or at most 0 means dim_k ** -0.5.",
+    package=__package__,
+    dims=(Dim("batch", ranged=True), Dim("heads"), Dim("dim_k"), Dim("dim_v")),
+    options={"state_dtype": ("same", "float32")},
+    inputs=("q", "k", "v", "gk", "state"),
+    scalars=("scale",),
+    outputs=("o", "new_state"),
+    tensors=_tensors,
+    strategies=("streaming", "portable"),
+    configs=_configs,
+    default=_default,
+    view_configs=_view_configs,
+    # For each element of the state: the decay, the outer product, their sum, and the product with q.
+    flops=lambda key: 5 * math.prod(size for _, size in key.dims),
+)
+_IN_PLACE = dataclasses.replace(
+    _DECODE,
+    name="gla_decode_inplace",
+    summary="gla_decode on the states pool[slots], in place. A slot outside the pool is padding: its row of o is zero.",
+    unkeyed_dims={"pool_size": "batch"},
+    inputs=("q", "k", "v", "gk", "pool", "slots"),
+    mutates=("pool",),
+    outputs=("o",),
+)
+OPS = [_DECODE, _IN_PLACE]

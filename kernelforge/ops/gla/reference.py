@@ -1,3 +1,4 @@
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -5,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kernelforge.keys import Key
-from kernelforge.ops.reference import Peer, Reference, compiled_peer, normal
+from kernelforge.ops.gla.op import OPS
+from kernelforge.ops.reference import Inputs, Peer, Reference, Workload, compiled_peer, normal
 
 
 def gla_decode(
@@ -19,12 +21,46 @@ def gla_decode(
     return o.to(q.dtype), new_state.to(state.dtype)
 
 
-def _inputs(key: Key, generator: torch.Generator) -> tuple[Tensor, ...]:
+def gla_decode_inplace(
+    q: Tensor, k: Tensor, v: Tensor, gk: Tensor, pool: Tensor, slots: Tensor, *, scale: float | None = None
+) -> Tensor:
+    if not len(pool) or not len(slots):
+        return torch.zeros_like(v)
+    inside = slots.long().clamp(0, len(pool) - 1)
+    live, state = inside == slots, pool[inside]
+    o, new_state = gla_decode(q, k, v, gk, state, scale=scale)
+    # Selecting the live rows would make the host wait. Instead, padding repeats the write of one live row, if any.
+    rows = torch.arange(len(slots), device=slots.device).where(live, live.byte().argmax())
+    pool[inside[rows]] = new_state.where(live[:, None, None, None], state)[rows]
+    return o.where(live[:, None, None], 0)
+
+
+def _without_padding(q: Tensor, k: Tensor, v: Tensor, gk: Tensor, pool: Tensor, slots: Tensor) -> Tensor:
+    o, pool[slots] = gla_decode(q, k, v, gk, pool[slots])
+    return o
+
+
+def _inputs(key: Key, generator: torch.Generator) -> Inputs:
     batch, heads, dim_k, dim_v = (size for _, size in key.dims)
     q, k, v = (normal((batch, heads, dim), key.dtype, generator, std=0.1) for dim in (dim_k, dim_k, dim_v))
     gk = torch.empty_like(q).uniform_(-1, 0, generator=generator)
     state_dtype = dict(key.options).get("state_dtype", key.dtype)
     return q, k, v, gk, normal((batch, heads, dim_k, dim_v), state_dtype, generator, std=0.1)
+
+
+def _pool_inputs(key: Key, generator: torch.Generator, *, padded: bool = True) -> Inputs:
+    """Slots in no order, in a pool with two to spare. Servers pad at the end of a batch."""
+    batch = key.size("batch")
+    *token, pool = _inputs(key._replace(dims=(("batch", batch + 2), *key.dims[1:])), generator)
+    slots = torch.randperm(batch + 2, generator=generator, device=generator.device, dtype=torch.int32)[:batch]
+    if padded and batch > 1:
+        slots[-1] = -1
+    return *(tensor[:batch] for tensor in token), pool, slots
+
+
+def _unpadded(key: Key, generator: torch.Generator) -> Workload:
+    sets = (_pool_inputs(key, generator, padded=False) for _ in itertools.count())
+    return Workload(next(op for op in OPS if op.name == key.op).bytes_moved(key), sets)
 
 
 def flash_linear_attention() -> Callable[..., Any]:
@@ -51,5 +87,8 @@ REFERENCES = {
         gla_decode,
         _inputs,
         peers=(compiled_peer(gla_decode), Peer("flash-linear-attention", "fla", flash_linear_attention)),
-    )
+    ),
+    "gla_decode_inplace": Reference(
+        gla_decode_inplace, _pool_inputs, peers=(compiled_peer(_without_padding),), workloads={"unpadded": _unpadded}
+    ),
 }

@@ -1,0 +1,52 @@
+"""The HTML report: one page that needs no other file, no script and no network."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from kernelforge.bench.plots import plot_series
+from kernelforge.bench.tables import Table, host_table, op_table, points_by_op
+from kernelforge.keys import Json, Key
+from kernelforge.ops import known_ops
+
+
+class _Section(NamedTuple):
+    op: str
+    summary: str
+    #: Each series' name and SVG.
+    plots: list[tuple[str, str]]
+    table: Table
+    #: For each row, the speed-up over the best peer, or None where none ran.
+    speedups: list[float | None]
+    best_share: float
+
+
+def _plots(op: str, device: str, points: Sequence[Json]) -> Iterator[tuple[str, str]]:
+    signature = known_ops()[op].signature
+    axis = signature.first_ranged or signature.dims[0].name
+    series: dict[Key, list[Json]] = {}
+    for point in sorted(points, key=Key.from_json):
+        key = Key.from_json(point)
+        series.setdefault(key._replace(dims=tuple(dim for dim in key.dims if dim[0] != axis)), []).append(point)
+    for name, members in series.items():
+        yield str(name), plot_series(f"{op} {name} on {device}", axis, members)
+
+
+def render(document: Json, specs: Sequence[str]) -> str:
+    """The page for the document of `bench --json`."""
+    sections = [
+        _Section(
+            op,
+            known_ops()[op].summary,
+            list(_plots(op, document["device"], points)),
+            op_table(document, op, points),
+            [point["speedup"] for point in points],
+            max(point["share_of_roofline"] for point in points),
+        )
+        for op, points in points_by_op(document).items()
+    ]
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
+    return template.render(document, specs=specs, sections=sections, host=host_table(document))

@@ -1,0 +1,1 @@
+"""Gated activations, as the MLP of a transformer has them."""

@@ -1,0 +1,70 @@
+import math
+from collections.abc import Mapping
+
+from kernelforge.keys import Config, Key
+from kernelforge.ops.declaration import Op
+from kernelforge.signature import ITEM_BYTES, Dim, Tensor
+from kernelforge.targets import Target
+
+#: Each op's activation, and its operations for an element of the output.
+_ACTIVATIONS = {
+    "silu_and_mul": ("SiLU", 5),
+    "gelu_and_mul": ("GELU", 6),
+    "gelu_tanh_and_mul": ("GELU's tanh approximation", 8),
+}
+
+
+def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
+    x = Tensor(dtype, ("rows", "2", "cols"), folded=True, passed_as=(("rows", "2*cols"),))
+    return {"x": x, "y": Tensor(dtype, ("rows", "cols"), folded=True)}
+
+
+def _widest(key: Key) -> int:
+    """The lanes of the widest vector that both halves of a row start on."""
+    return math.gcd(16 // ITEM_BYTES[key.dtype], key.size("cols"))
+
+
+def _vectors(lanes: int, steps: int, threads: int) -> Config:
+    return Config.of("explicit_parallel", lanes=lanes, steps=steps, threads=threads)
+
+
+def _default(key: Key, target: Target) -> Config:
+    if not target.is_cuda:
+        return Config.of("explicit_parallel", lanes=_widest(key))
+    # Narrow vectors need more steps to keep as many bytes in flight.
+    return _vectors(_widest(key), 1 if _widest(key) * ITEM_BYTES[key.dtype] == 16 else 4, 256)
+
+
+def _configs(family: Key, target: Target) -> list[Config]:
+    default, lanes = _default(family, target), _widest(family)
+    if not target.is_cuda:
+        return [default, Config.of("direct", lanes=1)]
+    wide = [_vectors(lanes, steps, threads) for steps in (1, 2) for threads in (128, 256)]
+    # With few rows, narrow vectors spread the arithmetic over more threads.
+    narrow = [_vectors(max(lanes // part, 1), 1, 128) for part in (2, 4)]
+    return [*sorted({default, *wide, *narrow}), Config.of("direct", lanes=1, steps=1, threads=256)]
+
+
+def _view_configs(family: Key, target: Target) -> list[Config]:
+    return [Config.of("strided", lanes=1, steps=2, threads=256)] if target.is_cuda else []
+
+
+def _declare(name: str, activation: str, operations: int) -> Op:
+    return Op(
+        name=name,
+        summary=f"{activation} of the first half of each row of x, times the second half.",
+        package=__package__,
+        dims=(Dim("rows", ranged=True), Dim("cols")),
+        inputs=("x",),
+        outputs=("y",),
+        takes_out=True,
+        tensors=_tensors,
+        strategies=("direct", "explicit_parallel"),
+        configs=_configs,
+        default=_default,
+        view_configs=_view_configs,
+        flops=lambda key: operations * key.size("rows") * key.size("cols"),
+    )
+
+
+OPS = [_declare(name, *rest) for name, rest in _ACTIVATIONS.items()]

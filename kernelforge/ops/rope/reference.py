@@ -1,0 +1,78 @@
+import torch
+from torch import Tensor
+
+from kernelforge.keys import Key
+from kernelforge.ops.reference import Inputs, Reference, compiled_peer, normal
+
+
+def _rotated(x: Tensor, rows: Tensor, is_neox: bool) -> Tensor:
+    """`rows` are those of a table, and broadcast against x."""
+    wide, half = torch.promote_types(x.dtype, torch.float32), x.shape[-1] // 2
+    cos, sin = rows[..., :half].to(wide), rows[..., half:].to(wide)
+    u, v = (part.to(wide) for part in ((x[..., :half], x[..., half:]) if is_neox else (x[..., ::2], x[..., 1::2])))
+    pair = (u * cos - v * sin).to(x.dtype), (v * cos + u * sin).to(x.dtype)
+    return torch.cat(pair, -1) if is_neox else torch.stack(pair, -1).flatten(-2)
+
+
+def rope(x: Tensor, table: Tensor, *, is_neox: bool = True, out: Tensor | None = None) -> Tensor:
+    y = _rotated(x, table[: len(x)] if x.dim() == 2 else table[: x.shape[1], None], is_neox)
+    return y if out is None else out.copy_(y)
+
+
+def _rotary_part(tensor: Tensor, head_size: int, table: Tensor) -> Tensor:
+    heads = tensor.unflatten(1, (tensor.shape[1] // head_size, head_size)) if tensor.dim() == 2 else tensor
+    return heads[..., : table.shape[1]]
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
+) -> None:
+    if not len(cos_sin_cache):
+        return
+    inside = positions.clamp(0, len(cos_sin_cache) - 1)
+    for tensor in (query,) if key is None else (query, key):
+        part = _rotary_part(tensor, head_size, cos_sin_cache)
+        part.copy_(
+            _rotated(part, cos_sin_cache[inside, None], is_neox).where((inside == positions)[:, None, None], part)
+        )
+
+
+def _into_new_tensors(
+    positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool
+) -> list[Tensor]:
+    """What a compiled model does. It needs no copy back, which makes it the faster peer."""
+    rows = cos_sin_cache[positions, None]
+    return [_rotated(_rotary_part(tensor, head_size, cos_sin_cache), rows, is_neox) for tensor in (query, key)]
+
+
+def _table(key: Key, rows: int, rotary_dim: int, generator: torch.Generator) -> Tensor:
+    """Angles at random, since those of a real table are too near 0 in its last columns to show a wrong one."""
+    angles = torch.rand(rows, rotary_dim // 2, generator=generator, device=generator.device) * (2 * torch.pi)
+    dtype = getattr(torch, dict(key.options).get("table_dtype", key.dtype))
+    return torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
+
+
+def _rope_inputs(key: Key, generator: torch.Generator) -> Inputs:
+    seq_len, head_dim, batch, heads = (size for _, size in key.dims)
+    shape = (seq_len, head_dim) if batch == heads == 1 else (batch, seq_len, heads, head_dim)
+    return normal(shape, key.dtype, generator), _table(key, seq_len, head_dim, generator)
+
+
+def _rotary_embedding_inputs(key: Key, generator: torch.Generator) -> Inputs:
+    """query and key are slices of the output of a fused QKV projection."""
+    tokens, q_heads, kv_heads, head_size, rotary_dim = (size for _, size in key.dims)
+    widths = [heads * head_size for heads in (q_heads, kv_heads, kv_heads)]
+    q, k, _ = normal((tokens, sum(widths)), key.dtype, generator).split(widths, 1)
+    rows = 2 * tokens + 1
+    positions = torch.randperm(rows, generator=generator, device=generator.device)[:tokens]
+    return positions, q, k, _table(key, rows, rotary_dim, generator)
+
+
+REFERENCES = {
+    "rope": Reference(rope, _rope_inputs, peers=(compiled_peer(rope),)),
+    "rotary_embedding": Reference(
+        rotary_embedding,
+        _rotary_embedding_inputs,
+        peers=(compiled_peer(rotary_embedding), compiled_peer(_into_new_tensors, "torch.compile, not in place")),
+    ),
+}
