@@ -4,7 +4,7 @@ TORCH ?= torch
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo cross test lint
 
 install: $(VENV)/installed
 
@@ -17,6 +17,9 @@ $(VENV)/installed: pyproject.toml
 demo: install
 	$(BIN)/kernelforge build gla_decode --target sm_90a --target cpu --cache cache
 	$(BIN)/python examples/decode_loop.py cache
+
+cross: install
+	$(BIN)/kernelforge build --cache cache $(addprefix --target ,sm_80 sm_89 sm_90a sm_100a sm_120a)
 
 lint: install
 	$(BIN)/ruff check .

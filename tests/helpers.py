@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from kernelforge.cli import main
+from kernelforge.compiler import toolchain
 from kernelforge.ops import known_ops
 from kernelforge.spec import find_specs
 
@@ -77,6 +79,20 @@ def python(code, *arguments, cwd=None, **variables):
     done = subprocess.run(command, env=environment(**variables), cwd=cwd, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def assert_sanitized(tool, ops, module, *arguments):
+    """Run a module, which must print "sanitized", with the kernels of some ops under compute-sanitizer."""
+    path = os.pathsep.join([os.environ["PATH"], str(Path(toolchain.nvcc()).parent)])
+    sanitizer = shutil.which("compute-sanitizer", path=path)
+    assert sanitizer, "compute-sanitizer is not on PATH or beside nvcc"
+    command = [sanitizer, "--tool", tool, "--error-exitcode", "9"]
+    command += ["--kernel-name", f"regex=^({'|'.join(ops)})_b?float"]
+    # Without torch's cache, each tensor is an allocation of its own, whose bounds the sanitizer knows.
+    variables = environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
+    program = [sys.executable, "-m", module, *arguments]
+    done = subprocess.run([*command, *program], env=variables, capture_output=True, text=True, timeout=900)
+    assert (done.returncode, "sanitized" in done.stdout) == (0, True), done.stdout[:5000] + done.stderr[-3000:]
 
 
 def inputs_at(key, device, seed=0):

@@ -32,7 +32,8 @@ def lower(package: str, signature: Signature, kernel: Kernel, name: str) -> Lowe
     lowerable = function
     if not is_cuda:
         options["tirx.disable_vectorize"] = True
-        lowerable = function.with_body(tirx.stmt_functor.ir_transform(function.body, None, _bit_cast, ["tirx.Cast"]))
+        for rewrite, kind in ((_bit_cast, "tirx.Cast"), (_libm_call, "tirx.Call")):
+            lowerable = lowerable.with_body(tirx.stmt_functor.ir_transform(lowerable.body, None, rewrite, [kind]))
 
     with tvm.transform.PassContext(opt_level=3, config=options), target:
         context = _engine.create_backend_context(target, None, "auto")
@@ -51,6 +52,14 @@ def lower(package: str, signature: Signature, kernel: Kernel, name: str) -> Lowe
         raise BuildError(f"it needs {needed:,} bytes of shared memory, and a block has {kernel.target.shared_bytes:,}")
     waits = kernel.target.has_pdl and analysis.waits_first(device_function)
     return Lowered(source, {"symbol": symbol, "waits": waits, "shared_bytes": shared_bytes, "glue": glue})
+
+
+def _libm_call(call: Any) -> Any:
+    """Name the C function for the maths that TileLang's C target lacks."""
+    name = analysis.callee(call).removeprefix("tirx.")
+    if name in ("copysign", "exp2", "fabs", "log2", "trunc") and str(call.dtype) == "float32":
+        return tirx.call_pure_extern("float32", f"{name}f", *call.args)
+    return None
 
 
 def _bit_cast(cast: Any) -> Any:

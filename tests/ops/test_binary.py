@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given
@@ -32,6 +34,19 @@ def test_any_bits_give_what_torch_gives(kernels, device, op, dtype):
     # Which zero is the larger of the two differs between torch's own devices.
     signed = ~wanted.isnan() & ((a != b) | (op not in ("maximum", "minimum")))
     assert torch.equal(y.signbit()[signed], wanted.signbit()[signed])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_16_bit_pow_is_all_but_correctly_rounded(kernels, device, dtype):
+    """Every positive base, with powers that spread its results over the whole range."""
+    limits = torch.finfo(dtype)
+    a = torch.arange(2**15, dtype=torch.int16).view(dtype).repeat(7)[: 64 * 3420].view(64, 3420)
+    exponents = (2 * torch.rand(a.shape, generator=torch.Generator().manual_seed(0)) - 1) * math.log2(limits.max)
+    b = (exponents / a.double().log2()).to(dtype)
+    exact = a.double() ** b.double()
+    normal = (exact >= limits.smallest_normal) & (exact <= limits.max)
+    error = (kernels.pow(a.to(device), b.to(device)).cpu() - exact).abs() / (exact.log2().floor().exp2() * limits.eps)
+    assert normal.float().mean() > 0.9 and error[normal].max() <= 0.51
 
 
 @pytest.mark.parametrize("cols", [3, 64, 1234])

@@ -27,6 +27,14 @@ def test_every_value_of_the_gate(kernels, device, op, dtype):
 
 
 @every_activation
+def test_float32_is_right_to_two_units_in_the_last_place_of_the_gate(kernels, device, op):
+    gate = torch.cat([torch.linspace(-12, 12, 63 * 1024), torch.logspace(1, 38, 512), -torch.logspace(1, 38, 512)])
+    gate = gate.view(64, 1024)
+    got = getattr(kernels, op)(torch.cat([gate, torch.ones_like(gate)], 1).to(device)).cpu()
+    assert ((got - ACTIVATIONS[op](gate.double())).abs() <= 2 * 2**-23 * gate.abs()).all()
+
+
+@every_activation
 def test_nan_and_infinity_in_the_second_half(kernels, device, op):
     x = torch.ones(1, 2048, device=device)
     x[0, :3], x[0, 1024:1027] = torch.tensor([1, -1, 0]), torch.tensor([torch.nan, torch.inf, torch.inf])

@@ -1,25 +1,20 @@
 """Every config of grouped_gemm, on group sizes that are meant to break it."""
 
 import functools
-import os
-import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from kernelforge.compiler import toolchain
 from kernelforge.compiler.build import Builder
 from kernelforge.ops.declaration import Kernel
 from kernelforge.store.cache import Cache
 from kernelforge.targets import TARGETS
 from kernelforge.tuner.check import compare, in_float64
 from kernelforge.tuner.trials import build_trials
-from tests.helpers import environment, inputs_at
+from tests.helpers import assert_sanitized, inputs_at
 from tests.ops.test_grouped_gemm import LAYOUTS, OP, ends_of, every_layout, key_at, on_gpu
 
 GUARD = 256
@@ -165,15 +160,7 @@ def test_repeated_runs_are_bit_equal(device, rig, layout):
 @on_gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing(device, rig, target, tool):
-    path = os.pathsep.join([os.environ["PATH"], str(Path(toolchain.nvcc()).parent)])
-    sanitizer = shutil.which("compute-sanitizer", path=path)
-    assert sanitizer, "compute-sanitizer is not on PATH or beside nvcc"
-    command = [sanitizer, "--tool", tool, "--error-exitcode", "9", "--kernel-name", "kns=grouped_gemm"]
-    # Without torch's cache, each tensor is an allocation of its own, whose bounds the sanitizer knows.
-    variables = environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
-    program = [sys.executable, "-m", __name__, rig.cache, target]
-    done = subprocess.run([*command, *program], env=variables, capture_output=True, text=True, timeout=900)
-    assert (done.returncode, "sanitized" in done.stdout) == (0, True), done.stdout[:5000] + done.stderr[-3000:]
+    assert_sanitized(tool, ["grouped_gemm"], __name__, rig.cache, target)
 
 
 if __name__ == "__main__":

@@ -6,18 +6,28 @@ from typing import TYPE_CHECKING
 import tilelang.language as T
 
 from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, assume_multiples, size, strided, wide
+from kernelforge.ops.vectors import PREFETCHED_VECTORS, as_vectors, vector_offset, vectors_a_line
 
 if TYPE_CHECKING:
     from kernelforge.keys import Key
     from kernelforge.ops.declaration import Kernel
 
 Formula = Callable[[Expr, Expr], Expr]
-PREFETCHED_VECTORS = 2048  # of each input, on each multiprocessor
 
 
 def _keeping_nan(pick: Formula) -> Formula:
     """The hardware's max and min drop a NaN, and torch's keep it."""
     return lambda a, b: T.Select(T.isnan(a), a, T.Select(T.isnan(b), b, pick(a, b)))
+
+
+def _short_pow(a: Expr, b: Expr) -> Expr:
+    """For 16-bit results. powf carries its logarithm in two floats, which they do not need, at twice the cost."""
+    # A base of 1 or a power of 0 gives 1, even where the other is infinite or NaN.
+    magnitude = T.exp2(T.Select(T.abs(a) == 1, 0.0, b) * T.log2(T.Select(b == 0, 1.0, T.abs(a))))
+    even_part = 2 * T.trunc(0.5 * b)
+    is_even, is_odd = even_part == b, T.abs(b - even_part) == 1
+    has_no_root = (a < 0) & (a > -T.infinity("float32")) & T.Not(is_even | is_odd)
+    return T.copysign(magnitude, T.Select(is_odd, a, 1.0)) * T.Select(has_no_root, T.float32(math.nan), 1.0)
 
 
 FORMULAS: dict[str, Formula] = {
@@ -44,7 +54,8 @@ class _Problem:
     """The shapes of a family, and its tensor parameters with run-time strides."""
 
     def __init__(self, family: "Key", *, any_col_stride: bool) -> None:
-        self.dtype, self._formula = family.dtype, FORMULAS[family.op]
+        self.dtype = family.dtype
+        self._formula = _short_pow if family.op == "pow" and self.dtype != "float32" else FORMULAS[family.op]
         self.broadcast = dict(family.options).get("broadcast", "none")
         self.b_has_cols = self.broadcast in ("none", "row")
         self.shape = outer, inner, cols = size("outer"), size("inner"), size("cols")
@@ -94,12 +105,20 @@ def _load_broadcast(p: _Problem, v: Buffer, step: Expr, right: Buffer, row: Expr
 def _dense(p: _Problem, pdl: bool, *, lanes: int, steps: int, threads: int) -> PrimFunc:
     """Contiguous tensors are one flat run, whatever their width. A thread takes `steps` vectors of `lanes` elements."""
     outer, inner, cols = p.shape
-    total = outer * inner * cols
-    stride = threads * lanes
+    elements = outer * inner * cols
+    per_line = vectors_a_line(p.dtype, lanes)
     needs_place = p.broadcast in ("row", "column")
 
     def in_b(at: Expr, row: Expr, col: Expr) -> Expr:
         return {"none": at, "row": col, "column": row, "scalar": 0}[p.broadcast]
+
+    def fetches_b(at: Expr, row: Expr, col: Expr) -> Expr:
+        """Of the threads that share a part of b, those at its first use prefetch it."""
+        return {"none": True, "row": row == 0, "column": col < per_line * lanes, "scalar": at == 0}[p.broadcast]
+
+    def start(vector: Expr, step: Expr) -> Expr:
+        # Under a name of its own, this would no longer be known for a multiple of the lanes.
+        return (vector + step * threads) * lanes
 
     @T.prim_func
     def binary(
@@ -109,57 +128,54 @@ def _dense(p: _Problem, pdl: bool, *, lanes: int, steps: int, threads: int) -> P
         processors: T.int32,
     ) -> None:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
-        with T.Kernel(T.ceildiv(total, steps * stride), threads=threads) as block:
+        with T.Kernel(T.ceildiv(elements, steps * threads * lanes), threads=threads) as block:
             T.annotate_restrict_buffers(a, b, y)
-            left, result = (T.Tensor((total,), p.dtype, tensor.data) for tensor in (a, y))
+            left, result = (T.Tensor((elements,), p.dtype, tensor.data) for tensor in (a, y))
             right = T.Tensor((math.prod(p.b_shape),), p.dtype, b.data)
             u = T.alloc_local((steps, lanes), p.dtype)
             v = T.alloc_local((steps, lanes), p.dtype)
             rows = T.alloc_local((steps,), "int64")
             columns = T.alloc_local((steps,), "int64")
-            first = T.cast(block, "int64") * steps * stride + T.get_thread_binding() * lanes
+            # In registers these hide a product of sizes from TileLang's prover, which would double the time to lower.
+            total = T.alloc_var("int64", elements)
+            first = T.alloc_var("int64", T.cast(block, "int64") * steps * threads + T.get_thread_binding())
             if needs_place:
                 for step in T.unroll(steps):
-                    rows[step] = T.truncdiv(first + step * stride, cols)
-                    columns[step] = first + step * stride - rows[step] * cols
+                    rows[step] = T.truncdiv(start(first, step), cols)
+                    columns[step] = start(first, step) - rows[step] * cols
             if pdl:
                 if lanes > 1:
-                    # The first blocks start while the previous kernel drains, and use that time to warm L2.
-                    if block < PREFETCHED_VECTORS // (steps * threads) * processors and T.get_thread_binding() % 8 == 0:
+                    if first < PREFETCHED_VECTORS * processors and T.get_thread_binding() % per_line == 0:
                         for step in T.unroll(steps):
-                            if first + step * stride < total:
-                                T.prefetch_l2(left[first + step * stride])
-                                # Of the threads that share a part of b, those of its first row or column fetch it.
-                                if _is_first(p, rows[step], columns[step], first, 8 * lanes):
-                                    T.prefetch_l2(right[in_b(first + step * stride, rows[step], columns[step])])
+                            at = start(first, step)
+                            if at < total:
+                                T.prefetch_l2(left[at])
+                                if fetches_b(at, rows[step], columns[step]):
+                                    T.prefetch_l2(right[in_b(at, rows[step], columns[step])])
                 T.pdl_sync()
                 T.pdl_trigger()
-            if first + (steps - 1) * stride + lanes <= total:
+            if start(first, steps - 1) + lanes <= total:
                 # Every load is issued before the first store, which may alias it.
                 for step in T.unroll(steps):
                     for lane in T.vectorized(lanes):
-                        u[step, lane] = left[first + step * stride + lane]
+                        u[step, lane] = left[start(first, step) + lane]
                     if needs_place:
                         _load_broadcast(p, v, step, right, rows[step], columns[step], lanes)
                     else:
                         for lane in T.vectorized(lanes):
-                            v[step, lane] = right[in_b(first + step * stride + lane, 0, 0)]
+                            v[step, lane] = right[in_b(start(first, step) + lane, 0, 0)]
                 for step in T.unroll(steps):
                     for lane in T.unroll(lanes):
                         u[step, lane] = p.result(u[step, lane], v[step, lane])
                     for lane in T.vectorized(lanes):
-                        result[first + step * stride + lane] = u[step, lane]
+                        result[start(first, step) + lane] = u[step, lane]
             elif steps * lanes > 1:
                 for offset in T.unroll(steps * lanes, unroll_factor=1):
-                    at = first + offset // lanes * stride + offset % lanes
+                    at = start(first, offset // lanes) + offset % lanes
                     if at < total:
                         result[at] = p.result(left[at], right[in_b(at, T.truncdiv(at, cols), T.truncmod(at, cols))])
 
     return binary
-
-
-def _is_first(p: _Problem, row: Expr, col: Expr, first: Expr, line: int) -> Expr:
-    return {"none": True, "row": row == 0, "column": col < line, "scalar": first == 0}[p.broadcast]
 
 
 def _strided(p: _Problem, pdl: bool, *, lanes: int, threads: int) -> PrimFunc:
@@ -185,10 +201,11 @@ def _strided(p: _Problem, pdl: bool, *, lanes: int, threads: int) -> PrimFunc:
             at[0] = T.truncdiv(at[1], inner)
             at[1] -= at[0] * inner
             i, j, col = at[0], at[1], at[2]
+            result, place = as_vectors(y, lanes), T.alloc_var("int64", vector_offset(y, (i, j, col * lanes), lanes))
             if pdl:
                 T.pdl_sync()
                 T.pdl_trigger()
-            if vector < vectors:
+            if at[0] < outer:
                 for lane in T.vectorized(lanes):
                     u[lane] = a[i, j, col * lanes + lane]
                 for lane in T.vectorized(lanes):
@@ -196,7 +213,7 @@ def _strided(p: _Problem, pdl: bool, *, lanes: int, threads: int) -> PrimFunc:
                 for lane in T.unroll(lanes):
                     u[lane] = p.result(u[lane], v[lane])
                 for lane in T.vectorized(lanes):
-                    y[i, j, col * lanes + lane] = u[lane]
+                    result[place, lane] = u[lane]
 
     return binary
 

@@ -33,7 +33,7 @@ def _configs(family: Key, target: Target) -> list[Config]:
         return [Config.of("explicit_parallel", lanes=lanes), Config.of("direct", lanes=1)]
     vectors = [
         Config.of("explicit_parallel", lanes=lanes // part, steps=steps, threads=threads)
-        for part, steps, threads in ((1, 1, 128), (1, 1, 256), (1, 2, 128), (1, 4, 128), (2, 1, 256))
+        for part, steps, threads in ((1, 1, 128), (1, 1, 256), (1, 2, 128), (2, 1, 256))
     ]
     return [*vectors, Config.of("direct", lanes=1, steps=1, threads=512)]
 

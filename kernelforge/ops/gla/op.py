@@ -33,7 +33,11 @@ def _tiling(strategy: str, key: Key, lanes: int, block_v: int, threads: int, pas
     across = min(_power_of_two(min(block_v, key.size("dim_v"))) // lanes, 32)
     threads = max(32, min(threads, across * _power_of_two(key.size("dim_k"))))
     steps = min(math.ceil(key.size("dim_k") / (threads // across * passes)), _MOST_STEPS)
-    return Config.of(strategy, lanes=lanes, across=across, threads=threads, steps=steps)
+    # Up to four steps fit the 64 registers at which a multiprocessor holds 1,024 threads.
+    resident = min(1024 // threads, 8) if steps <= 4 else 1
+    return Config.of(
+        strategy, lanes=lanes, across=across, threads=threads, steps=steps, resident=resident, early=2, ahead=0
+    )
 
 
 def _streaming(key: Key, block_v: int, threads: int, passes: int) -> Config:
@@ -45,18 +49,35 @@ def _portable(key: Key, block_v: int) -> Config:
     return Config.of("portable", block_v=min(block_v, key.size("dim_v")))
 
 
+def _default_tiles(key: Key) -> tuple[tuple[int, int, int], ...]:
+    """For few heads in flight, which narrow tiles spread further, and for many. In place, narrow rows are slow."""
+    state_bytes = ITEM_BYTES[_state_dtype(key.dtype, dict(key.options))]
+    return (32, 256, 1), (256 // state_bytes, 512, 2) if key.op == "gla_decode_inplace" else (64, 256, 1)
+
+
 def _configs(family: Key, target: Target) -> list[Config]:
     if not target.is_cuda:
         return sorted({_portable(family, block_v) for block_v in (32, 128)})
     tiles = itertools.product((16, 32, 64, 128), (128, 256, 512), (1, 2))
-    return sorted({_streaming(family, block_v, threads, passes) for block_v, threads, passes in tiles})
+    plain = {_streaming(family, block_v, threads, passes) for block_v, threads, passes in tiles}
+    configs = {_streaming(family, *tile) for tile in _default_tiles(family)}
+    for config in plain:
+        knobs = dict(config.knobs)
+        if not 2 <= knobs["steps"] <= 4:
+            continue
+        configs.add(config)
+        # These pay only where a row of the tile fills a cache line.
+        if knobs["across"] >= 8 and knobs["threads"] >= 256:
+            changes = [{"ahead": 2}, *([{"resident": 1}, {"early": 3}] if knobs["threads"] == 256 else [])]
+            configs.update(Config.of(config.strategy, **knobs | change) for change in changes)
+    return sorted(configs)
 
 
 def _default(key: Key, target: Target) -> Config:
     if not target.is_cuda:
         return _portable(key, 128)
-    # With few heads in flight, narrow tiles spread the work over more multiprocessors.
-    return _streaming(key, 32 if key.size("batch") * key.size("heads") < 256 else 64, 256, 1)
+    for_few, for_many = _default_tiles(key)
+    return _streaming(key, *(for_few if key.size("batch") * key.size("heads") < 256 else for_many))
 
 
 def _view_configs(family: Key, target: Target) -> list[Config]:

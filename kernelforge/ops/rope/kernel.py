@@ -3,17 +3,17 @@ from typing import TYPE_CHECKING
 import tilelang.language as T
 
 from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, size, strided, wide
+from kernelforge.ops.vectors import PREFETCHED_VECTORS, vectors_a_line
 
 if TYPE_CHECKING:
     from kernelforge.ops.declaration import Kernel
 
-PREFETCHED_VECTORS = 2048  # of each half, on each multiprocessor
 Index = tuple[Expr, ...]
 
 
 def build(kernel: "Kernel") -> PrimFunc:
     rotation, sizes = _Rotation(kernel), dict(kernel.family.dims)
-    knobs = {name: value for name, value in kernel.config.knobs if name not in ("lanes", "every")}
+    knobs = {name: value for name, value in kernel.config.knobs if name != "lanes"}
     if kernel.family.op == "rope":
         shape = size("batch"), size("seq_len"), sizes["heads"], sizes["head_dim"]
         x, y = (rotation.tensor(name, shape) for name in ("x", "y"))
@@ -39,7 +39,7 @@ class _Rotation:
         self.lanes = dict(kernel.config.knobs).get("lanes", 1)
         self.half = (sizes.get("rotary_dim") or sizes["head_dim"]) // 2
         self.parts = self.half // self.lanes
-        self.per_line = max(dict(kernel.config.knobs).get("every", 128) // (self.lanes * T.dtype(self.dtype).bytes), 1)
+        self.per_line = vectors_a_line(self.dtype, self.lanes)
         self.table_rows = size("table_rows")
         self.table = self.tensor("table", (self.table_rows, 2 * self.half), self.table_dtype)
 
@@ -71,7 +71,7 @@ def _prefetch(r: _Rotation, tensor: Buffer, head: Index, part: Expr) -> None:
 
 @T.macro
 def _prefetch_angles(r: _Rotation, table: Buffer, position: Expr, part: Expr) -> None:
-    if part % max(r.per_line // 2, 1) == 0:
+    if part % (r.per_line // 2) == 0:
         for kind in T.unroll(2):
             T.prefetch_l2(table[position, kind * r.half + part * r.lanes])
 
@@ -140,7 +140,6 @@ def _rope(
                 b = T.truncdiv(position, seq_len)
                 position -= b * seq_len
             if pdl:
-                # The first blocks start while the previous kernel drains, and use that time to warm L2.
                 if block < PREFETCHED_VECTORS // (steps * threads) * processors and b < batch:
                     for step in T.unroll(steps):
                         if heads % steps == 0 or step * groups + group < heads:

@@ -41,29 +41,31 @@ def _geometry(key: Key) -> tuple[int, int, int]:
     return key.size("q_heads") + key.size("kv_heads"), key.size("head_size"), key.size("rotary_dim")
 
 
-def _vectors(key: Key, vector_bytes: int, steps: int, threads: int, every: int = 128) -> Config:
+def _vectors(key: Key, vector_bytes: int, steps: int, threads: int) -> Config:
     heads, head_size, rotary_dim = _geometry(key)
     lanes = math.gcd(vector_bytes // ITEM_BYTES[key.dtype], head_size, rotary_dim // 2)
-    return Config.of("vectors", lanes=lanes, steps=min(steps, heads), threads=threads, every=every)
+    return Config.of("vectors", lanes=lanes, steps=min(steps, heads), threads=threads)
 
 
 def _configs(family: Key, target: Target) -> list[Config]:
     if not target.is_cuda:
         return [Config.of("portable")]
-    # Narrow vectors spread few tokens over more threads. With many, steps share a row of the table among heads.
-    shapes = ((8, 1), (16, 1), (16, 2), (16, 4))
-    return sorted(
-        {_vectors(family, *shape, threads, every) for shape in shapes for threads in (128, 256) for every in (128, 32)}
-    )
+    # Narrow vectors spread few tokens over more threads. A second step halves the reads of the table.
+    shapes = ((8, 1, 128), (8, 1, 256), (16, 1, 128), (16, 1, 256), (16, 2, 128))
+    return sorted({_default(family, target), *(_vectors(family, *shape) for shape in shapes)})
 
 
 def _default(key: Key, target: Target) -> Config:
-    return _vectors(key, 16, 1, 128) if target.is_cuda else Config.of("portable")
+    if not target.is_cuda:
+        return Config.of("portable")
+    # Heads that allow only narrow vectors need more steps to keep as many bytes in flight.
+    lanes = dict(_vectors(key, 16, 1, 128).knobs)["lanes"]
+    return _vectors(key, 16, 1, 128) if lanes * ITEM_BYTES[key.dtype] == 16 else _vectors(key, 16, 4, 256)
 
 
 def _view_configs(family: Key, target: Target) -> list[Config]:
     steps = min(_geometry(family)[0], 2)
-    return [Config.of("strided", lanes=1, steps=steps, threads=256, every=128)] if target.is_cuda else []
+    return [Config.of("strided", lanes=1, steps=steps, threads=256)] if target.is_cuda else []
 
 
 def _flops(key: Key) -> int:

@@ -1,0 +1,28 @@
+"""TileLang helpers for kernels that stream their tensors as vectors of a few elements."""
+
+from collections.abc import Sequence
+
+import tilelang.language as T
+
+from kernelforge.ops.dsl import Buffer, Expr
+
+#: A kernel's first blocks start while the previous kernel drains, and use that time to warm L2. They fetch this many
+#: vectors of each input for each multiprocessor.
+PREFETCHED_VECTORS = 2048
+_LINE_BYTES = 128
+_ANY_LENGTH = 2**56
+
+
+def vectors_a_line(dtype: str, lanes: int) -> int:
+    """One prefetch fetches this many vectors."""
+    return int(_LINE_BYTES // (lanes * T.dtype(dtype).bytes))
+
+
+def as_vectors(tensor: Buffer, lanes: int) -> Buffer:
+    """A tensor's memory as [offset, lane]. Indexed by a sum of run-time strides, nvcc splits a store into four."""
+    return T.Tensor((_ANY_LENGTH, lanes), tensor.dtype, tensor.data)
+
+
+def vector_offset(tensor: Buffer, index: Sequence[Expr], lanes: int) -> Expr:
+    """Where the vector that starts at an index is in `as_vectors`."""
+    return T.truncdiv(sum(at * stride for at, stride in zip(index, tensor.strides, strict=True)), lanes)
