@@ -87,7 +87,7 @@ def assert_sanitized(tool, ops, module, *arguments):
     sanitizer = shutil.which("compute-sanitizer", path=path)
     assert sanitizer, "compute-sanitizer is not on PATH or beside nvcc"
     command = [sanitizer, "--tool", tool, "--error-exitcode", "9"]
-    command += ["--kernel-name", f"regex=^({'|'.join(ops)})_b?float"]
+    command += [word for op in ops for word in ("--kernel-name", f"kns={op}_")]
     # Without torch's cache, each tensor is an allocation of its own, whose bounds the sanitizer knows.
     variables = environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1)
     program = [sys.executable, "-m", module, *arguments]

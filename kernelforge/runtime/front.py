@@ -36,9 +36,8 @@ def _sizes(signature: Signature, tensors: Sequence[Tensor]) -> dict[str, str]:
             if tensor.folded and not axis:
                 sizes.setdefault("...", f"*{name}.shape[:{1 - len(axes) or ''}]")
             elif found := re.fullmatch(r"(?:([0-9]+)\*)?(\w+)", text):
-                sizes.setdefault(
-                    found[2], f"{name}.shape[{axis - len(axes)}]" + (f" // {found[1]}" if found[1] else "")
-                )
+                times, dim = found.groups()
+                sizes.setdefault(dim, f"{name}.shape[{axis - len(axes)}]" + f" // {times}" * bool(times))
     return sizes
 
 

@@ -112,6 +112,14 @@ def test_heads_that_interleave_and_lanes_past_rotary_dim(kernels, device, is_neo
     )
 
 
+def test_one_tokens_key_may_lie_between_its_query_heads(kernels, device):
+    fused, positions = halves(device, 1, 64, 2, 64), torch.ones(1, dtype=torch.int64, device=device)
+    wanted = exact(fused[:, 3:4, 1], angles_at(positions, 64), True)
+    table = kernelforge.rope_table(2, 64, device=device)
+    kernels.rotary_embedding(positions, fused[:, :, 0], fused[:, 3:4, 1], 64, table, True)
+    assert compare("key", fused[:, 3:4, 1], wanted) <= 1
+
+
 @both_pairings
 def test_a_long_position_is_right_to_the_rounding_of_bfloat16(kernels, device, is_neox):
     query, positions = halves(device, 1, 5, 64), torch.tensor([131071], device=device)

@@ -61,7 +61,9 @@ bool kf_check_overlap(kf_call *call) {
     if (overlaps_itself(output)) return kf_fail(call, "overlap %d %d", out, out);
     for (int i = 0; i < kf_tables.tensors; i++) {
       const kf_view *other = &call->tensors[i];
-      if ((i >= out && kf_tables.written >> i & 1) || kf_is_empty(other) || !overlap(output, other)) continue;
+      if ((i >= out && kf_tables.written >> i & 1) || kf_is_empty(other)) continue;
+      /* Either one's rows may show that they are apart. */
+      if (!overlap(output, other) || !overlap(other, output)) continue;
       if (!(kf_tables.out_may_be >> i & 1) || !same(output, other)) return kf_fail(call, "overlap %d %d", out, i);
     }
   }
