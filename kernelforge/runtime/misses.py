@@ -40,10 +40,10 @@ def _spec_line(signature: Signature, key: Key, served: Sequence[Served]) -> str:
 def describe_miss(signature: Signature, key: Key, target: str, served: Sequence[Served]) -> str:
     key = key._replace(options=signature.stated(key.options))
     lines = [f"no {key.op} kernel for {key} on {target}"]
-    free = [name for name in signature.any_when_empty if not key.size(name)]
-    # Any size serves those, so they take that of the variant that is nearest in the others.
+    # Any size serves an empty one of these. One that is compiled in follows the nearest variant, to share its kernels.
     nearest = min((item.variant for item in served), key=lambda variant: _distance(key, variant), default=None)
-    sizes = {name: nearest.lowest.size(name) if nearest else 1 for name in free}
+    empty = [dim for dim in signature.dims if dim.name in signature.any_when_empty and not key.size(dim.name)]
+    sizes = {dim.name: nearest.lowest.size(dim.name) if nearest and not dim.ranged else 1 for dim in empty}
     key = key._replace(dims=tuple((name, sizes.get(name, size)) for name, size in key.dims))
     ranked = sorted(served, key=lambda item: _distance(key, item.variant))
     for item in ranked[:_NEAREST_SHOWN]:

@@ -39,9 +39,9 @@ def _configs(family: Key, target: Target) -> list[Config]:
     default, lanes = _default(family, target), _widest(family)
     if not target.is_cuda:
         return [default, Config.of("direct", lanes=1)]
-    wide = [_vectors(lanes, steps, threads) for steps in (1, 2) for threads in (128, 256)]
-    # With few rows, narrow vectors spread the arithmetic over more threads.
-    narrow = [_vectors(max(lanes // part, 1), 1, 128) for part in (2, 4)]
+    wide = [_vectors(lanes, steps, threads) for steps, threads in ((1, 128), (1, 256), (1, 1024), (2, 128))]
+    # Narrow vectors spread the arithmetic of few rows over more threads.
+    narrow = [_vectors(max(lanes // part, 1), 1, threads) for part, threads in ((2, 128), (2, 256), (4, 128))]
     return [*sorted({default, *wide, *narrow}), Config.of("direct", lanes=1, steps=1, threads=256)]
 
 
