@@ -53,12 +53,14 @@ def _latency(axes: Axes, sizes: Sequence[int], points: Sequence[Json]) -> None:
         axes.plot(sizes, times, color=color, marker=marker, linewidth=1, label=name)
     axes.set(title="Latency in µs (lower is better)", xscale="log", yscale="log")
     low, high = axes.get_ylim()
-    steps = (1,) if high > 300 * low else (1, 2, 5)
-    axes.yaxis.set_major_locator(ticker.LogLocator(subs=steps) if high > 4 * low else ticker.MaxNLocator(5))
+    # A narrow axis would make a few percent look like a gulf.
+    margin = max(6 * low / high, 1) ** 0.5
+    axes.set(xlim=(sizes[0] / 1.3, sizes[-1] * 1.3), ylim=(low / margin, high * margin))
+    axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1,) if high > 300 * low else (1, 2, 5)))
     axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,g}"))
     axes.yaxis.set_minor_locator(ticker.NullLocator())
     _label_sizes(axes, sizes, sizes)
-    axes.legend()
+    axes.legend(loc="upper left", bbox_to_anchor=(-0.05, -0.26), ncols=6)
 
 
 def _bars(
@@ -97,8 +99,8 @@ def plot_series(title: str, axis: str, points: Sequence[Json]) -> str:
     sizes = [point["dims"][axis] for point in points]
     # The salt makes the ids repeatable, and distinct from those of the page's other plots.
     with matplotlib.rc_context(_STYLE | {"svg.hashsalt": title}):
-        figure = Figure(figsize=(11, 3.5))
-        figure.subplots_adjust(left=0.05, right=0.99, top=0.83, bottom=0.19, wspace=0.18)
+        figure = Figure(figsize=(11, 3.8))
+        figure.subplots_adjust(left=0.05, right=0.99, top=0.84, bottom=0.24, wspace=0.18)
         figure.suptitle(title, x=0.01, horizontalalignment="left", fontweight="bold")
         for panel, axes in zip(panels, figure.subplots(1, len(panels)), strict=True):
             panel(axes, sizes, points)
