@@ -1,5 +1,7 @@
 import functools
+import os
 
+import filelock
 import hypothesis
 import pytest
 import torch
@@ -41,8 +43,11 @@ def cache_for(tmp_path_factory):
 
     @functools.cache
     def built(target):
-        path = tmp_path_factory.mktemp(target)
-        build(path, SPECS, target=target)
+        # Parallel workers have their folders side by side. The first builds, and the others find nothing to do.
+        own = tmp_path_factory.getbasetemp()
+        path = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / f"shared-{target}"
+        with filelock.FileLock(path.with_suffix(".lock")):
+            build(path, SPECS, target=target)
         return path
 
     return built

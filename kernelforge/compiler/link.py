@@ -136,6 +136,7 @@ def _tables(plan: LinkPlan, objects: Sequence[Object], cubins: Sequence[str]) ->
         "inputs": len(signature.inputs),
         "tensors": len(signature.tensors),
         "scalars": len(signature.scalars),
+        "size_count": len(signature.sizes),
         "key_dims": len(signature.dims),
         "dims": len(all_dims),
         "constants": _braces(int(name) if name.isdigit() else -1 for name in all_dims),

@@ -9,9 +9,11 @@ import torch
 import kernelforge
 from kernelforge import BuildError, CacheError
 from kernelforge.compiler import toolchain
+from kernelforge.compiler.build import Builder
 from kernelforge.spec import find_specs
 from kernelforge.store.cache import Cache
-from tests.helpers import OPS, add_entry, build, cli, cli_json, entry_for, environment, python, write_spec
+from kernelforge.targets import TARGETS
+from tests.helpers import OPS, add_entry, build, cli, entry_for, environment, python, write_spec
 
 GLA = "op: gla_decode, dtypes: float16, shapes: {batch: 1..2, heads: 2, dim_k: 16, dim_v: 16}"
 
@@ -72,24 +74,24 @@ def test_order_folder_and_jobs_do_not_change_the_bytes(tmp_path, chip):
     assert libraries(cold) == libraries(incremental)
 
 
-def test_the_built_in_specs_cross_compile_with_current_h100_records(cache):
-    build(cache, target="sm_90a")
-    buckets = [bucket for variant in cli_json("ls", "--cache", cache)["variants"] for bucket in variant["buckets"]]
-    assert {(bucket["tuned_on"], bucket["stale"]) for bucket in buckets} == {("NVIDIA H100 80GB HBM3", False)}
-    for path in (cache / "libraries").iterdir():
-        dynamic = subprocess.run(["readelf", "-d", path], capture_output=True, text=True, check=True).stdout
-        needed = {line.split("[")[1].split(".")[0] for line in dynamic.splitlines() if "NEEDED" in line}
-        assert needed <= {"libc", "libdl", "libpthread", "libtvm_ffi"}
+def test_the_built_in_specs_have_current_h100_records(cache):
+    planned = Builder(Cache(cache)).plan([(spec, TARGETS["sm_90a"]) for spec in find_specs([])])
+    choices = [bucket.choice for served in planned.values() for item in served for bucket in item.buckets]
+    assert {(choice.tuned_on, choice.stale) for choice in choices} == {("NVIDIA H100 80GB HBM3", False)}
 
 
-def test_a_built_in_variant_of_each_op_compiles_for_the_other_targets(cache, tmp_path):
-    chips = ["sm_80", "sm_89", "sm_100a", "sm_120a"]
+def test_a_built_in_variant_of_each_op_compiles_for_each_gpu_and_needs_few_libraries(cache, tmp_path):
+    chips = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"]
     targets = [word for chip in chips for word in ("--target", chip)]
     keys = {request.variant.op: request.variant.highest for spec in find_specs([]) for request in spec.requests}
     gemm = "op: grouped_gemm, dtypes: bfloat16, options: {layout: tt}, shapes: {rows: 999, groups: 2, n: 8, k: 8}"
     cli("build", write_spec(tmp_path, "model", *map(entry_for, keys.values()), gemm), *targets, "--cache", cache)
     built = [(library.op, library.target) for library in Cache(cache).current().libraries]
     assert built == [(op, chip) for op in OPS for chip in sorted(chips)]
+    for path in (cache / "libraries").iterdir():
+        dynamic = subprocess.run(["readelf", "-d", path], capture_output=True, text=True, check=True).stdout
+        needed = {line.split("[")[1].split(".")[0] for line in dynamic.splitlines() if "NEEDED" in line}
+        assert needed <= {"libc", "libdl", "libpthread", "libtvm_ffi"}
 
 
 def test_cpu_needs_no_nvcc_and_keeps_other_targets(cache, tmp_path, monkeypatch):

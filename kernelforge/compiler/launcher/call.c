@@ -93,8 +93,8 @@ static bool follow_route(kf_call *call, const int32_t *route, bool dry_run) {
 
 static bool serve(kf_call *call, const TVMFFIAny *values, int32_t count) {
   kf_arguments given;
-  if (count != 1 + kf_tables.tensors + kf_tables.scalars + __builtin_popcount(kf_tables.sizes) ||
-      values[0].type_index != kTVMFFIInt || !read_arguments(call, values + 1, &given))
+  if (count != 1 + kf_tables.tensors + kf_tables.scalars + kf_tables.size_count || values[0].type_index != kTVMFFIInt ||
+      !read_arguments(call, values + 1, &given))
     return kf_fail(call, "invalid");
   int64_t mode = values[0].v_int64, pinned = mode >> PINNED_SHIFT;
   if (pinned < 0 || pinned > kf_tables.kernel_count) return kf_fail(call, "invalid");

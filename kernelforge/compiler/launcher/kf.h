@@ -84,7 +84,7 @@ typedef struct {
 typedef struct {
   int device_type;  /* as in DLPack */
   int cuda_version; /* the oldest driver that loads the objects, as the driver states it */
-  int inputs, tensors, scalars;
+  int inputs, tensors, scalars, size_count;
   int key_dims, dims;                /* those of the shape key come first */
   int64_t constants[KF_MAX_DIMS];    /* -1 for a dimension that is not a constant */
   uint8_t at_most[KF_MAX_DIMS];      /* the dimension that each may not exceed, if only itself */
