@@ -52,7 +52,8 @@ def compare(name: str, got: torch.Tensor, want: torch.Tensor, slack: float = ARI
 
     def shares() -> Iterator[torch.Tensor]:
         for ours, exact in zip(got.flatten().split(_PIECE), want.flatten().split(_PIECE), strict=True):
-            yield (ours - exact.double()).abs_().div_(exact.double().abs().mul_(limits.eps).add_(floor))
+            exact = exact.double()
+            yield (ours - exact).abs_().div_(exact.abs().mul_(limits.eps).add_(floor))
 
     if (worst := float(torch.stack([share.max() for share in shares()]).max())) <= 1:
         return worst

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kernelforge.keys import Key
-from kernelforge.ops.gla.op import OPS
+from kernelforge.ops import known_ops
 from kernelforge.ops.reference import Inputs, Peer, Reference, Workload, compiled_peer, normal
 
 
@@ -60,7 +60,7 @@ def _pool_inputs(key: Key, generator: torch.Generator, *, padded: bool = True) -
 
 def _unpadded(key: Key, generator: torch.Generator) -> Workload:
     sets = (_pool_inputs(key, generator, padded=False) for _ in itertools.count())
-    return Workload(next(op for op in OPS if op.name == key.op).bytes_moved(key), sets)
+    return Workload(known_ops()[key.op].bytes_moved(key), sets)
 
 
 def flash_linear_attention() -> Callable[..., Any]:
