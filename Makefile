@@ -4,14 +4,14 @@ TORCH ?= torch
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo cross test lint
+.PHONY: install demo cross generated test lint
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable '.[compiler,dev]'
+	$(BIN)/pip install --quiet --editable '.[compiler,ray,s3,dev]'
 	touch $@
 
 demo: install
@@ -21,10 +21,15 @@ demo: install
 cross: install
 	$(BIN)/kernelforge build --cache cache $(addprefix --target ,sm_80 sm_89 sm_90a sm_100a sm_120a)
 
+generated: install
+	$(BIN)/python tools/stubs.py
+	$(BIN)/kernelforge schema > docs/spec.schema.json
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Tests start many processes, which should find bytecode, and torch's threads would spin against the other worker.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -1,6 +1,6 @@
 """grouped_gemm beside its peers, each running long enough to settle at the clock that its own power draw allows.
 
-Usage: python benchmarks/sustained_gemm.py [CACHE]
+Usage: python -m benchmarks.sustained_gemm [CACHE]
 
 The cache must hold the built-in grouped_gemm spec. `kernelforge bench` switches rivals every few milliseconds, so they
 share one clock and the one with the fewest cycles wins. Here the one that takes the least energy does.
@@ -15,7 +15,8 @@ import torch
 import kernelforge
 from kernelforge.keys import Key
 from kernelforge.ops import known_ops
-from kernelforge.tuner.timing import Sample, find_workload, medians
+from kernelforge.tuner.race import Sample, medians
+from kernelforge.tuner.timing import find_workload
 
 OP = known_ops()["grouped_gemm"]
 CALLS = 10  # in a graph
@@ -59,7 +60,7 @@ def main() -> None:
             tensor.contiguous() for tensor in next(find_workload(OP, key, torch.device("cuda"), workload).sets)
         )
         rivals = {peer.name: peer.make() for peer in OP.reference().peers if peer.takes(key, inputs)}
-        calls = {"kernelforge": kernels.grouped_gemm, **rivals}
+        calls: dict[str, Callable[..., object]] = {"kernelforge": kernels.grouped_gemm, **rivals}
         samples = {name: sustained(functools.partial(call, *inputs, layout=layout)) for name, call in calls.items()}
         times = medians(samples, ROUNDS if rows % 2 == 0 else 1)
         ours = times.pop("kernelforge")

@@ -4,22 +4,28 @@ from kernelforge.errors import (
     ArgumentError,
     BuildError,
     CacheError,
+    FallbackWarning,
     KernelForgeError,
     KernelMissError,
     LaunchError,
+    MissLogWarning,
     SpecError,
 )
 from kernelforge.rope_tables import rope_table
 from kernelforge.runtime.kernels import Kernels, load
+from kernelforge.runtime.miss_log import MissedKey
 
 __all__ = [
     "ArgumentError",
     "BuildError",
     "CacheError",
+    "FallbackWarning",
     "KernelForgeError",
     "KernelMissError",
     "Kernels",
     "LaunchError",
+    "MissLogWarning",
+    "MissedKey",
     "SpecError",
     "load",
     "rope_table",

@@ -1,4 +1,4 @@
-"""The errors that kernelforge raises, and the wording that they share."""
+"""The errors and warnings of kernelforge, and the wording that they share."""
 
 from collections.abc import Iterable
 
@@ -27,8 +27,27 @@ class BuildError(KernelForgeError):
     """A missing tool, or a kernel that did not compile or that no config computes correctly."""
 
 
+class KernelError(BuildError):
+    """A step of a build that failed because of the kernels in it, and not because of the machine."""
+
+    def __init__(self, doing: str, reason: str) -> None:
+        super().__init__(doing, reason)
+        self.doing, self.reason = doing, reason
+
+    def __str__(self) -> str:
+        return f"cannot {self.doing}: {self.reason}"
+
+
 class LaunchError(KernelForgeError):
     """The CUDA driver refused to load or launch a kernel."""
+
+
+class FallbackWarning(UserWarning):
+    """With `on_miss="fallback"`: torch served a key that no kernel was built for, or there is no cache at all."""
+
+
+class MissLogWarning(UserWarning):
+    """The miss log is full or cannot be written."""
 
 
 def unknown_name(owner: str, kind: str, name: str, known: Iterable[str]) -> str:
@@ -39,6 +58,19 @@ def unknown_name(owner: str, kind: str, name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name.lower()[:100], names, n=1, cutoff=0.4)
     hint = f' (did you mean "{nearest[0]}"?)' if nearest else ""
     return f"{owner} has no {kind} {quote(name)}{hint}; it has {', '.join(names) or 'none'}"
+
+
+def describe_error(error: BaseException, package: str) -> str:
+    """The error, after the last line of a package's code that led to it."""
+    import traceback
+
+    marker = f"/{package.replace('.', '/')}/"
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno))
+    where = [f"{filename.rpartition(marker)[2]}:{line}: " for filename, line in places if marker in filename]
+    text = error.msg if isinstance(error, SyntaxError) else str(error).strip().replace(package, "the plugin")
+    return f"{''.join(where[-1:])}{type(error).__name__}: {text}"
 
 
 def quote(text: str) -> str:

@@ -2,10 +2,11 @@
 
 import itertools
 import keyword
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kernelforge.keys import Json, Key, Options
+from kernelforge.keys import Json, Key, Options, Variant
 
 ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
 #: Attributes of a loaded release that are not ops.
@@ -47,6 +48,13 @@ class Tensor(NamedTuple):
     def shapes(self) -> tuple[tuple[str, ...], ...]:
         return self.passed_as or (self.dims,)
 
+    @property
+    def spellings(self) -> list[str]:
+        """Its shapes, for a reader."""
+        if self.folded and self.dims == ("1",):
+            return ["one element"]
+        return [f"[{', '.join(('...', *axes[1:]) if self.folded else axes)}]" for axes in self.shapes]
+
     @staticmethod
     def from_json(data: Json) -> "Tensor":
         return Tensor(**{**data, "dims": tuple(data["dims"]), "passed_as": tuple(map(tuple, data["passed_as"]))})
@@ -82,13 +90,19 @@ class Signature(NamedTuple):
     inputs: tuple[str, ...]
     mutates: tuple[str, ...]  # the inputs that the op writes
     positional: tuple[str, ...]  # the required parameters: every input, and any keywords and dimensions among them
-    scalars: tuple[str, ...]  # keyword numbers; they default to None, which reaches the kernel as 0
+    scalars: tuple[str, ...]  # keyword numbers
     keywords: tuple[Keyword, ...]
     implied: tuple[str, ...]  # the options that no spec names, since every variant serves all their values
     outputs: tuple[str, ...]
     takes_out: bool  # the caller may supply the only output
     out_may_be: tuple[str, ...]  # the inputs that `out` may be, exactly
     forms: tuple[Form, ...]
+    scalar_defaults: tuple[float, ...] = ()  # without them, a scalar defaults to None, which reaches the kernel as 0
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        """The scalars that have defaults. Passing None gives those too."""
+        return dict(zip(self.scalars, self.scalar_defaults, strict=False))
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -104,10 +118,15 @@ class Signature(NamedTuple):
         return tuple(dim.name for dim in self.dims if dim.name in self.positional)
 
     @property
+    def defaults(self) -> dict[str, str | float | None]:
+        """The keyword-only parameters."""
+        keywords = {name: value for name, value in self.selection(()).items() if name not in self.positional}
+        return {**keywords, **dict.fromkeys([*self.scalars, *["out"] * self.takes_out]), **self.numbers}
+
+    @property
     def parameters(self) -> str:
         """The parameter list, as Python source."""
-        keywords = [f"{name}={value!r}" for name, value in self.selection(()).items() if name not in self.positional]
-        keywords += [f"{name}=None" for name in (*self.scalars, *["out"] * self.takes_out)]
+        keywords = [f"{name}={value!r}" for name, value in self.defaults.items()]
         return ", ".join([*self.positional, *(["*", *keywords] if keywords else [])])
 
     @property
@@ -136,7 +155,7 @@ class Signature(NamedTuple):
 
     def settings(self, key: Key) -> dict[str, Any]:
         """What a call at a key passes beside its tensors."""
-        return {**self.selection(key.options), **{name: key.size(name) for name in self.sizes}}
+        return {**self.selection(key.options), **self.numbers, **{name: key.size(name) for name in self.sizes}}
 
     def arrange(self, inputs: Sequence[Any], settings: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and the keyword arguments of a call."""
@@ -145,6 +164,14 @@ class Signature(NamedTuple):
 
     def form(self, dtype: str, options: Options) -> Form:
         return next(form for form in self.forms if (form.dtype, form.options) == (dtype, options))
+
+    def fits(self, variant: Variant) -> bool:
+        """Whether a spec could give a variant, which may be from an earlier declaration."""
+        return (
+            [name for name, _ in variant.dims] == [dim.name for dim in self.dims]
+            and all(dim.ranged or span.lo == span.hi for dim, (_, span) in zip(self.dims, variant.dims, strict=True))
+            and any((form.dtype, form.options) == (variant.dtype, variant.options) for form in self.forms)
+        )
 
     def stated(self, options: Options) -> Options:
         """The options that a spec states."""
@@ -175,6 +202,8 @@ class Signature(NamedTuple):
         for name in (self.op, *self.tensors, *self.mutates, *self.positional, *self.scalars, *named):
             if not (name.isascii() and name.isidentifier()) or name.startswith("_") or keyword.iskeyword(name):
                 raise ValueError(f"{name!r} is not a valid name in an op's signature")
+        if not all(type(value) is float and math.isfinite(value) for value in self.scalar_defaults):
+            raise ValueError("a scalar's default must be a finite number")
         if self.op in RESERVED_NAMES:
             raise ValueError(f"{self.op!r} is reserved, and cannot name an op")
         if len(self.selections) > MAX_SELECTIONS:
@@ -186,7 +215,8 @@ class Signature(NamedTuple):
             for form in self.forms
         ]
         dims, keywords = ([each._asdict() for each in part] for part in (self.dims, self.keywords))
-        return {**self._asdict(), "dims": dims, "keywords": keywords, "forms": forms}
+        data = {**self._asdict(), "dims": dims, "keywords": keywords, "forms": forms}
+        return {name: value for name, value in data.items() if value or name not in self._field_defaults}
 
     @staticmethod
     def from_json(data: Json) -> "Signature":

@@ -1,5 +1,7 @@
 import functools
 import os
+import shutil
+import subprocess
 
 import filelock
 import hypothesis
@@ -7,11 +9,9 @@ import pytest
 import torch
 
 import kernelforge
-from kernelforge.ops import known_ops
 from kernelforge.targets import CPU
 from kernelforge.tuner.device import find_device
-from tests.helpers import SPECS, build
-from tests.sample_ops.op import OPS as SAMPLE_OPS
+from tests.helpers import ROOT, SPECS, add_spec, build
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
@@ -63,7 +63,23 @@ def cache(tmp_path):
     return tmp_path / "cache"
 
 
+@pytest.fixture(scope="session")
+def _seed(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("seed") / "cache"
+    build(cache, add_spec(cache, 100))
+    return cache
+
+
 @pytest.fixture
-def sample_ops(monkeypatch):
-    for op in SAMPLE_OPS:
-        monkeypatch.setitem(known_ops(), op.name, op)
+def seeded(_seed, tmp_path):
+    """A cpu cache of its own that holds `add_spec(100)`, at a path with a space, quotes and an accent."""
+    return shutil.copytree(_seed, tmp_path / 'it\'s "é"' / "cache")
+
+
+@pytest.fixture(scope="session")
+def faults(tmp_path_factory):
+    """Gives the variables that make a process's writes below a folder go wrong. See tests/stand_in/faults.c."""
+    library = tmp_path_factory.mktemp("faults") / "faults.so"
+    source = ROOT / "tests" / "stand_in" / "faults.c"
+    subprocess.run(["g++", "-shared", "-fPIC", "-x", "c", source, "-o", library, "-ldl"], check=True)
+    return lambda folder, **when: {"LD_PRELOAD": library, "FAULT_FOLDER": folder, **when}

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -8,6 +9,7 @@ from pathlib import Path
 
 from click.testing import CliRunner
 
+import kernelforge
 from kernelforge.cli import main
 from kernelforge.compiler import toolchain
 from kernelforge.ops import known_ops
@@ -15,6 +17,7 @@ from kernelforge.spec import find_specs
 
 ROOT = Path(__file__).parent.parent
 SPECS = Path(__file__).parent / "specs"
+PLUGINS = Path(__file__).parent / "plugins"
 #: Every variant that the generic tests run: `specs/` has a file for each family of ops.
 VARIANTS = [request.variant for spec in find_specs([str(SPECS)]) for request in spec.requests]
 OPS = sorted(known_ops())
@@ -51,14 +54,59 @@ def build(cache, *specs, target="cpu"):
     return cli_json("build", *specs, "--target", target, "--cache", cache)
 
 
-def write_spec(folder, name, *entries):
+def write_spec(folder, name, *entries, plugin=None):
+    """`plugin` is a path, or the name of one in tests/plugins."""
     path = Path(folder) / f"{name}.yaml"
-    path.write_text("kernels:\n" + "".join(f"  - {{{entry}}}\n" for entry in entries))
+    head = f"plugins: {json.dumps(str(PLUGINS / plugin))}\n" if plugin else ""
+    path.write_text(f"{head}kernels:\n" + "".join(f"  - {{{entry}}}\n" for entry in entries))
     return path
 
 
 def add_entry(cols=8, rows="1..8", dtype="float32"):
     return f"op: add, dtypes: {dtype}, shapes: {{rows: {rows}, cols: {cols}}}"
+
+
+def serves(cache, cols):
+    """Whether the current release has `add_entry(cols)`, and computes it rightly."""
+    import torch
+
+    a, kernels = torch.randn(3, cols), kernelforge.load(cache)
+    return kernels.supports("add", a, a) and torch.equal(kernels.add(a, a), a + a)
+
+
+def add_spec(cache, cols):
+    """A spec that is named for its width. All of these share one kernel, so only the first needs compiling."""
+    return write_spec(cache.parent, f"cols{cols}", add_entry(cols))
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def start(*arguments, **variables):
+    """Start a command in a process group of its own."""
+    command, pipe = [sys.executable, "-m", "kernelforge", *map(str, arguments)], subprocess.PIPE
+
+    def as_from_a_terminal():
+        os.setsid()
+        # A background job ignores Ctrl-C, and so would its children.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    variables = environment(**variables)
+    return subprocess.Popen(command, env=variables, stdout=pipe, stderr=pipe, text=True, preexec_fn=as_from_a_terminal)
+
+
+def finish(process, status=0):
+    """Wait for it, and return its stderr."""
+    stderr = process.communicate(timeout=300)[1]
+    assert (process.returncode, "Traceback" in stderr) == (status, False), stderr
+    return stderr
 
 
 def entry_for(key):

@@ -15,7 +15,8 @@ def test_a_wheel_outside_the_checkout_builds_the_built_in_specs_and_serves_them(
     (source,) = tmp_path.glob("kernelforge_aot-*")
     with zipfile.ZipFile(hatchling("wheel", source, tmp_path / "wheel")) as wheel:
         wheel.extractall(tmp_path / "site")
-        assert "kernelforge/bench/report.html" in wheel.namelist()
+        data = {f"kernelforge/{name}" for name in ("bench/report.html", "py.typed", "runtime/builtin_ops.pyi")}
+        assert data <= set(wheel.namelist())
 
     program = """
         import torch, kernelforge

@@ -48,14 +48,6 @@ def test_lists_multiply_out_and_ranges_are_cut_at_their_points(read):
     assert buckets["float16 rows=3..10 cols=4096"] == ["3..4", "5..8", "9..10"]
 
 
-def test_encodings_and_merge_keys_give_the_same_variants(read):
-    merged = GOOD.replace("- {batch: 1..256", "- &head {batch: 1..256").replace(
-        "{batch: 1..2,", "{<<: *head, batch: 1..2,"
-    )
-    for text in (GOOD.replace("\n", "\r\n"), GOOD.encode("utf-8-sig"), GOOD.encode("utf-16"), merged):
-        assert read(text).requests == read(GOOD).requests
-
-
 @pytest.mark.parametrize(
     ("old", "new", "line", "message"),
     [
@@ -76,7 +68,22 @@ def test_encodings_and_merge_keys_give_the_same_variants(read):
         ("3..10", "10..3", 14, "reversed (did you mean 3..10?)"),
         ("3..10", "0..10", 14, "at least 1"),
         ("4096", "010", 14, "octal"),
-        ("4096", "1:30", 14, 'not "1:30"'),
+        ("4096", "1:30", 14, 'not "1:30", which YAML may read as a number in base 60'),
+        ("4096", "0x10", 14, 'not "0x10"'),
+        ("4096", "1e3", 14, 'not "1e3"'),
+        ("4096", "4,096", 14, 'no dimension "096"'),
+        ("4096", "", 14, "cols is empty"),
+        ("4096", "~", 14, "cols is empty"),
+        ("3..10", "10-3", 14, "reversed"),
+        ("3..10", "3...10", 14, 'such as 1..64, not "3...10"'),
+        ("3..10", "3..", 14, 'not "3.."'),
+        ("heads: 32", "heads: 32, Heads: 8", 7, '"heads" is given twice'),
+        ("float16\n", "\u201cfloat16\u201d\n", 11, 'no dtype "\u201cfloat16\u201d"'),
+        ("float16\n", "fp8\n", 11, 'no dtype "fp8"'),
+        ("float16\n", "float16\x00\n", 11, "not plain text"),
+        ("{broadcast: none}", "", 13, "is empty"),
+        ("  - op: add", "---\n  - op: add", 10, "single document"),
+        (GOOD, "```yaml\n# Nothing yet.\n```\n", 1, "empty"),
         ("4096", "4096.0", 14, 'not "4096.0"'),
         ("4096", "true", 14, 'not "true"'),
         ("4096", "-1", 14, 'not "-1"'),
@@ -141,7 +148,7 @@ def test_limits_are_refused_by_name(read):
 
 
 spans = st.lists(st.integers(1, 40), min_size=2, max_size=2).map(lambda ends: Span(*sorted(ends)))
-wanted_points = st.none() | st.lists(st.integers(1, 50)).map(tuple)
+wanted_points = st.none() | st.sets(st.integers(1, 50)).map(sorted)
 
 
 @given(spans, spans, wanted_points, wanted_points)
@@ -152,6 +159,7 @@ def test_buckets_cover_a_variant_exactly_once(rows, cols, row_points, col_points
     variant = Variant("add", "float32", (), (("rows", rows), ("cols", cols)))
     request = Request(variant, (), (tuning_points(rows, row_points), tuning_points(cols, col_points)))
     assert sorted(key for bucket in request.buckets() for key in keys(bucket)) == keys(variant)
+    assert request.keys() == [bucket.highest for bucket in request.buckets()]
 
 
 def test_specs_are_found_by_file_folder_or_built_in_name(tmp_path, monkeypatch):

@@ -4,13 +4,14 @@ import datetime
 import importlib
 import os
 import platform
+from collections.abc import Mapping
 
 import torch
 
 from kernelforge.bench.ceilings import Ceilings
 from kernelforge.bench.run import Results, Row
 from kernelforge.keys import Json
-from kernelforge.ops import known_ops
+from kernelforge.ops.declaration import Op
 from kernelforge.tuner.device import Device
 
 
@@ -39,12 +40,10 @@ def _hardware(device: Device) -> str:
     return f"{gpu.multi_processor_count} multiprocessors, {memory}; the host has {host}"
 
 
-def _versions(results: Results) -> dict[str, str]:
+def _versions(results: Results, ops: Mapping[str, Op]) -> dict[str, str]:
     """Those of the tools, and of the packages of the peers that ran."""
     ran = {(row.key.op, name) for row in results.rows for name in row.peers}
-    modules = {
-        peer.module for op in results.absent for peer in known_ops()[op].reference().peers if (op, peer.name) in ran
-    }
+    modules = {peer.module for op in results.absent for peer in ops[op].reference().peers if (op, peer.name) in ran}
     versions = {module: str(getattr(importlib.import_module(module), "__version__", "")) for module in sorted(modules)}
     return {
         "python": platform.python_version(),
@@ -53,13 +52,13 @@ def _versions(results: Results) -> dict[str, str]:
     }
 
 
-def to_document(results: Results) -> Json:
+def to_document(results: Results, ops: Mapping[str, Op]) -> Json:
     return {
         "date": datetime.date.today().isoformat(),
         "device": results.device.model,
         "target": results.device.target.name,
         "hardware": _hardware(results.device),
-        "versions": _versions(results),
+        "versions": _versions(results, ops),
         "ceilings": results.ceilings._asdict(),
         "points": [_point(row, results.ceilings) for row in results.rows],
         "host": [{**time._asdict(), "key": time.key.to_json()} for time in results.host],

@@ -8,10 +8,10 @@ import torch
 
 from kernelforge.keys import Key
 from kernelforge.ops.declaration import Op
-from kernelforge.tuner.timing import Sample, medians
+from kernelforge.tuner.race import Sample, medians
 
 # Few enough that the driver's queue of launches never fills, which would make the host wait for the GPU.
-_CALLS = 200
+CALLS = 200
 _ROUNDS = 41
 
 
@@ -20,7 +20,7 @@ class HostTime(NamedTuple):
     #: "allocating", "out=" or "in place".
     call: str
     microseconds: float
-    #: None where the op's torch reference waits for the device.
+    #: None where the op's torch reference waits for the device, or takes no `out`.
     torch_microseconds: float | None
 
 
@@ -28,22 +28,23 @@ def measure_host(op: Op, served: Callable[..., Any], key: Key, device: torch.dev
     """On a CPU this includes the kernel itself, which runs before the call returns."""
     reference = op.reference()
     inputs = reference.inputs(key, torch.Generator(device).manual_seed(0))
-    calls, rounds = (_CALLS, _ROUNDS) if device.type == "cuda" else (3, 5)
+    calls, rounds = (CALLS, _ROUNDS) if device.type == "cuda" else (3, 5)
     arguments, settings = op.signature.arrange(inputs, op.signature.settings(key))
     forms = {"allocating" if op.outputs else "in place": settings}
     if op.takes_out:
         forms["out="] = {**settings, "out": served(*arguments, **settings)}
     functions = {"ours": served, **({} if reference.synchronises else {"torch": reference.compute})}
     samples = {
-        (call, name): _sample(function, arguments, keywords, calls, device)
+        (call, name): host_sample(function, arguments, keywords, calls, device)
         for call, keywords in forms.items()
         for name, function in functions.items()
+        if name == "ours" or call != "out=" or reference.takes_out
     }
     times = medians(samples, rounds)
     return [HostTime(key, call, times[call, "ours"], times.get((call, "torch"))) for call in forms]
 
 
-def _sample(
+def host_sample(
     function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any], calls: int, device: torch.device
 ) -> Sample:
     def sample() -> float:

@@ -1,6 +1,6 @@
 """The HTML report: one page that needs no other file, no script and no network."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import jinja2
 from kernelforge.bench.plots import plot_series
 from kernelforge.bench.tables import Table, host_table, op_table, points_by_op
 from kernelforge.keys import Json, Key
-from kernelforge.ops import known_ops
+from kernelforge.ops.declaration import Op
 
 
 class _Section(NamedTuple):
@@ -23,24 +23,24 @@ class _Section(NamedTuple):
     best_share: float
 
 
-def _plots(op: str, device: str, points: Sequence[Json]) -> Iterator[tuple[str, str]]:
-    signature = known_ops()[op].signature
+def _plots(op: Op, device: str, points: Sequence[Json]) -> Iterator[tuple[str, str]]:
+    signature = op.signature
     axis = signature.first_ranged or signature.dims[0].name
     series: dict[Key, list[Json]] = {}
     for point in sorted(points, key=Key.from_json):
         key = Key.from_json(point)
         series.setdefault(key._replace(dims=tuple(dim for dim in key.dims if dim[0] != axis)), []).append(point)
     for name, members in series.items():
-        yield str(name), plot_series(f"{op} {name} on {device}", axis, members)
+        yield str(name), plot_series(f"{op.name} {name} on {device}", axis, members)
 
 
-def render(document: Json, specs: Sequence[str]) -> str:
+def render(document: Json, ops: Mapping[str, Op], specs: Sequence[str]) -> str:
     """The page for the document of `bench --json`."""
     sections = [
         _Section(
             op,
-            known_ops()[op].summary,
-            list(_plots(op, document["device"], points)),
+            ops[op].summary,
+            list(_plots(ops[op], document["device"], points)),
             op_table(document, op, points),
             [point["speedup"] for point in points],
             max(point["share_of_roofline"] for point in points),

@@ -13,14 +13,14 @@ from kernelforge.compiler.choose import Chooser, candidates
 from kernelforge.compiler.plan import by_priority
 from kernelforge.errors import BuildError
 from kernelforge.keys import Key
-from kernelforge.ops import known_ops
 from kernelforge.ops.declaration import Kernel, Op
 from kernelforge.ops.reference import Peer
 from kernelforge.runtime.arguments import allocate
 from kernelforge.runtime.kernels import Kernels
-from kernelforge.spec import Spec
+from kernelforge.spec import Spec, ops_of
 from kernelforge.store.release import Choice, Release, Served
-from kernelforge.tuner.check import Case, WrongResultError
+from kernelforge.tuner.case import Case
+from kernelforge.tuner.check import WrongResultError
 from kernelforge.tuner.device import Device
 from kernelforge.tuner.timing import Rival, Stopwatch, find_workload, workload_name
 from kernelforge.tuner.trials import Trials, build_trials
@@ -65,19 +65,23 @@ def benchmark(
 ) -> Results:
     """Measure `points`, each with its allowed strategies. This compiles what it needs, but publishes nothing."""
     planned = builder.plan([(spec, device.target) for spec in specs])
-    ops = [known_ops()[name] for name in sorted({key.op for key in points})]
-    contents = {op: by_priority(planned[op.name, device.target.name]) for op in ops}
-    libraries = builder.libraries({(op.name, device.target.name): served for op, served in contents.items()})
+    named = ops_of(specs)
+    ops = [named[name] for name in sorted({key.op for key in points})]
+    contents = {op: by_priority(planned[op, device.target.name]) for op in ops}
+    libraries = builder.libraries({(op, device.target.name): served for op, served in contents.items()})
     release = Release("unpublished", tuple(libraries))
-    loaded = {pdl: Kernels(builder.cache, release, pdl=pdl) for pdl in {True, not device.target.has_pdl}}
+    binaries = {library.checksum: builder.cache.read_library(library) for library in libraries}
+    loaded = {pdl: Kernels(release, binaries, pdl=pdl) for pdl in {True, not device.target.has_pdl}}
 
     choosers = {op.name: Chooser(builder.cache, op, device.target, builder.models) for op in ops}
-    strategies = {key: _by_strategy(key, allowed, choosers[key.op], device) for key, allowed in points.items()}
-    choices = {key: _choice(contents[known_ops()[key.op]], key) for key in points}
+    strategies = {
+        key: _by_strategy(named[key.op], key, allowed, choosers[key.op], device) for key, allowed in points.items()
+    }
+    choices = {key: _choice(contents[named[key.op]], key) for key in points}
     kernels: dict[Op, set[Kernel]] = {op: set() for op in ops}
-    checked = {key: {_kernel(key, choices[key], device), *strategies[key].values()} for key in points}
+    checked = {key: {_kernel(named[key.op], key, choices[key], device), *strategies[key].values()} for key in points}
     for key, group in checked.items():
-        kernels[known_ops()[key.op]] |= group
+        kernels[named[key.op]] |= group
     trials = build_trials(builder, device.target, kernels)
 
     rows, host = [], []
@@ -88,7 +92,9 @@ def benchmark(
         served = {pdl: getattr(each, op.name) for pdl, each in loaded.items()}
         with builder.progress.task(f"measuring {op.name}", len(keys)) as advance:
             for key in keys:
-                ours = {("served", "pdl" if pdl else "no pdl"): _at(key, function) for pdl, function in served.items()}
+                ours = {
+                    ("served", "pdl" if pdl else "no pdl"): _at(op, key, function) for pdl, function in served.items()
+                }
                 ours |= {("strategy", name): _pinned(trials[op], key, k) for name, k in strategies[key].items()}
                 with device.measuring(op, key):
                     _check(trials[op], key, checked[key], device)
@@ -98,9 +104,9 @@ def benchmark(
     return Results(device, measure_ceilings(device.torch), rows, host, absent, workloads)
 
 
-def _at(key: Key, function: Function) -> Function:
+def _at(op: Op, key: Key, function: Function) -> Function:
     """Turns a function of an op's arguments into one of its tensors alone."""
-    signature = known_ops()[key.op].signature
+    signature = op.signature
     settings = signature.settings(key)
 
     def call(*inputs: torch.Tensor) -> Any:
@@ -110,8 +116,8 @@ def _at(key: Key, function: Function) -> Function:
     return call
 
 
-def _kernel(key: Key, choice: Choice, device: Device) -> Kernel:
-    return Kernel(known_ops()[key.op].signature.family(key), choice.config, device.target)
+def _kernel(op: Op, key: Key, choice: Choice, device: Device) -> Kernel:
+    return Kernel(op.signature.family(key), choice.config, device.target)
 
 
 def _check(trials: Trials, key: Key, kernels: Iterable[Kernel], device: Device) -> None:
@@ -123,13 +129,12 @@ def _check(trials: Trials, key: Key, kernels: Iterable[Kernel], device: Device) 
             raise BuildError(f"{kernel.config} is wrong at {key.op} {key}, so nothing was timed: {error}") from None
 
 
-def _by_strategy(key: Key, allowed: tuple[str, ...], chooser: Chooser, device: Device) -> dict[str, Kernel]:
-    op = known_ops()[key.op]
+def _by_strategy(op: Op, key: Key, allowed: tuple[str, ...], chooser: Chooser, device: Device) -> dict[str, Kernel]:
     family = op.signature.family(key)
     names = sorted({config.strategy for config in candidates(op, family, device.target, allowed)})
     if len(names) == 1:
         return {}
-    return {name: _kernel(key, chooser.choose(key, (name,)), device) for name in names}
+    return {name: _kernel(op, key, chooser.choose(key, (name,)), device) for name in names}
 
 
 def _choice(served: Sequence[Served], key: Key) -> Choice:
@@ -176,14 +181,14 @@ def _measure(
     sets = stopwatch.input_sets(workload)
     functions = dict(ours)
     if not (reference.synchronises and device.target.is_cuda):
-        functions["peer", "torch"] = _at(key, reference.compute)
+        functions["peer", "torch"] = _at(op, key, reference.compute)
     if len(absent) < len(reference.peers):
         # Dynamo keeps only a few specialisations of one function, and then stops compiling it.
         torch.compiler.reset()
     for peer in reference.peers:
         if peer.name not in absent and all(peer.takes(key, inputs) for inputs in sets):
             try:
-                function = _at(key, peer.make())
+                function = _at(op, key, peer.make())
                 for inputs in sets:
                     function(*inputs)
                 functions["peer", peer.name] = function

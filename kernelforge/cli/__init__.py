@@ -9,11 +9,24 @@ from kernelforge.errors import KernelForgeError, SpecError
 
 _MODULES = {
     "build": "building",
-    "tune": "building",
+    "tune": "tuning",
+    "merge": "tuning",
     "bench": "benchmarking",
-    "check": "listing",
+    "suggest": "suggesting",
+    "check": "checking",
+    "new": "scaffolding",
     "ops": "listing",
+    "schema": "listing",
     "ls": "listing",
+    "explain": "diagnosing",
+    "doctor": "diagnosing",
+    "verify": "verifying",
+    "rollback": "maintaining",
+    "drop": "maintaining",
+    "gc": "maintaining",
+    "export": "shipping",
+    "push": "shipping",
+    "pull": "shipping",
 }
 
 

@@ -12,17 +12,16 @@ import click
 
 from kernelforge.bench.tables import host_table, op_table, points_by_op
 from kernelforge.cli import options
-from kernelforge.cli.building import measuring_device
 from kernelforge.cli.output import Terminal, print_json, print_table
+from kernelforge.cli.targeting import measurable, measured_target
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.build import Builder
 from kernelforge.errors import printable, quote, unknown_name
 from kernelforge.keys import Json, Key
-from kernelforge.ops import known_ops
-from kernelforge.spec import Spec, find_specs
+from kernelforge.spec import Spec, find_specs, ops_of
 from kernelforge.store import files
 from kernelforge.store.cache import Cache
-from kernelforge.targets import Target
+from kernelforge.targets import CPU, Target
 
 
 @click.command()
@@ -52,25 +51,30 @@ def bench(
 ) -> None:
     """Time each tuning point beside torch and other peers."""
     specs, terminal = find_specs(spec_names), Terminal()
-    points = _points(specs, filters)
+    points, ops = _points(specs, filters), ops_of(specs)
     if report:
         _check_report(report)
     with contextlib.redirect_stdout(sys.stderr):
         from kernelforge.bench.document import to_document
         from kernelforge.bench.run import benchmark
+        from kernelforge.tuner.device import find_device
 
-        known = [name for op in sorted({key.op for key in points}) for name in known_ops()[op].reference().workloads]
+        known = [name for op in sorted({key.op for key in points}) for name in ops[op].reference().workloads]
         if workload is not None and workload not in known:
             problem = unknown_name("this benchmark", "workload", workload, known)
             raise click.BadParameter(problem, param_hint="--workload")
-        device = measuring_device(specs, target, terminal)
+        device = find_device(target := measured_target(specs, target))
+        if target is None and device.target == CPU:
+            terminal.notice("torch finds no GPU, so this measures the cpu target")
+        specs = measurable(specs, device.target)
+        points = _points(specs, filters)
         builder = Builder(cache, models=[device.model], jobs=jobs, progress=terminal)
-        document = to_document(benchmark(builder, specs, device, points, workload))
+        document = to_document(benchmark(builder, specs, device, points, workload), ops)
     (print_json if as_json else _print)(document)
     if report:
         from kernelforge.bench.report import render
 
-        files.write(report.resolve(), render(document, [printable(spec.name) for spec in specs]).encode())
+        files.write(report.resolve(), render(document, ops, [printable(spec.name) for spec in specs]).encode())
         terminal.notice(f"wrote {report}")
 
 

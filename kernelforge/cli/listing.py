@@ -1,49 +1,29 @@
-"""The commands that only read, and need no compiler: check, ops and ls."""
+"""The commands that list what there is: ops, schema and ls."""
 
-import collections
 from collections.abc import Sequence
+from datetime import datetime, timezone
+from pathlib import Path
 
 import click
 
 from kernelforge.cli import options
-from kernelforge.cli.output import count, origin, print_json, print_table
+from kernelforge.cli.output import Terminal, count, origin, print_json, print_table
 from kernelforge.errors import printable
-from kernelforge.ops import known_ops
+from kernelforge.keys import Json
+from kernelforge.ops.plugins import available_ops, describe_plugin, load_folders
 from kernelforge.signature import Dim
-from kernelforge.spec import find_specs
 from kernelforge.store.cache import Cache
+from kernelforge.store.files import DamagedError
+from kernelforge.store.history import readable_generations
 from kernelforge.store.release import Served
 
 
 @click.command()
-@options.specs
+@options.plugins
 @options.common
-def check(spec_names: Sequence[str], cache: Cache, as_json: bool) -> None:
-    """Validate specs and count their variants."""
-    specs = [
-        {
-            "name": spec.name,
-            "path": spec.path,
-            "targets": list(spec.targets),
-            "ops": dict(collections.Counter(variant.op for variant in variants)),
-            "variants": len(variants),
-            "points": sum(request.bucket_count for request in spec.requests),
-        }
-        for spec in find_specs(spec_names)
-        for variants in [dict.fromkeys(request.variant for request in spec.requests)]
-    ]
-    if as_json:
-        print_json({"specs": specs})
-        return
-    rows = [(spec["name"], spec["path"], spec["variants"], spec["points"]) for spec in specs]
-    print_table(f"{count(len(specs), 'valid spec')}", ["spec", "file", "variants", "tuning points"], rows, 2)
-
-
-@click.command()
-@options.common
-def ops(cache: Cache, as_json: bool) -> None:
+def ops(plugins: Sequence[Path], cache: Cache, as_json: bool) -> None:
     """List the ops, with their dimensions, options and strategies."""
-    listed = sorted(known_ops().values(), key=lambda op: op.name)
+    listed = sorted(available_ops(load_folders(plugins)).values(), key=lambda op: op.name)
     calls = {op.name: f"{op.name}({op.signature.parameters}) -> {', '.join(op.outputs) or None}" for op in listed}
     if as_json:
         documents = [
@@ -62,6 +42,7 @@ def ops(cache: Cache, as_json: bool) -> None:
                 for name, (first, *rest) in op.options.items()
             ),
             ("strategies", ", ".join(op.strategies)),
+            *[("plugin", describe_plugin(op.plugin))] * bool(op.plugin),
         ]
         print_table(calls[op.name], ["", op.summary], rows)
 
@@ -72,10 +53,49 @@ def _described(dim: Dim) -> str:
 
 
 @click.command()
+@options.plugins
 @options.common
-def ls(cache: Cache, as_json: bool) -> None:
+def schema(plugins: Sequence[Path], cache: Cache, as_json: bool) -> None:
+    """Print a JSON Schema of specs, for editors."""
+    from kernelforge.spec.schema import spec_schema
+
+    print_json(spec_schema(available_ops(load_folders(plugins))))
+
+
+def _list_releases(cache: Cache, as_json: bool) -> None:
+    listed: list[Json] = []
+    for number, generation in readable_generations(cache):
+        try:
+            libraries = cache.read_release(generation.release).libraries
+            written = datetime.fromtimestamp(cache.generation_path(number).stat().st_mtime, timezone.utc)
+        except (DamagedError, FileNotFoundError) as damage:
+            Terminal().notice(f"generation {number}: {damage}")
+            continue
+        listed.append(
+            {
+                "generation": number,
+                "release": generation.release,
+                "time": written.isoformat(timespec="seconds"),
+                "targets": sorted({library.target for library in libraries}),
+                "specs": sorted({item.spec for library in libraries for item in library.served}),
+            }
+        )
+    if as_json:
+        print_json({"releases": listed})
+        return
+    rows = [[", ".join(cell) if isinstance(cell, list) else cell for cell in each.values()] for each in listed]
+    print_table(f"Releases in {cache.path}, newest first", ["generation", "release", "time", "targets", "specs"], rows)
+
+
+@click.command()
+@click.option("--releases", is_flag=True, help="List the releases that have been current, in place of the variants.")
+@options.common
+def ls(releases: bool, cache: Cache, as_json: bool) -> None:
     """List what the current release serves, and mark what is untuned."""
     cache.check_format()
+    if releases:
+        _list_releases(cache, as_json)
+        return
     if not cache.generations():
         if as_json:
             print_json({"release": None, "cache": str(cache.path), "variants": []})

@@ -1,6 +1,7 @@
 """The arguments that several commands take."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -33,6 +34,23 @@ specs = click.argument("spec_names", metavar="[SPEC]...", nargs=-1)
 jobs = click.option(
     "-j", "--jobs", type=click.IntRange(1), metavar="N", help="Compiler processes. Default: one a core."
 )
+targets = click.option(
+    "--target",
+    "targets",
+    type=target,
+    multiple=True,
+    help=f"Repeatable: {', '.join(TARGETS)}. Default: the spec's, else the GPU present, else cpu.",
+)
+gpu = click.option("--gpu", metavar="MODEL", help="Prefer the tuning records of this GPU model, such as H100.")
 device_target = click.option(
     "--target", type=target, help="What to measure. Default: the specs' target, else the GPU present, else cpu."
 )
+plugins = click.option(
+    "--plugin",
+    "plugins",
+    type=click.Path(path_type=Path),
+    multiple=True,
+    metavar="DIR",
+    help="Repeatable: the folder of an op of your own. Its code is run.",
+)
+ray = click.option("--ray", "address", metavar="ADDRESS", help='Work on the Ray cluster at HOST:PORT, or "auto".')

@@ -11,6 +11,9 @@ from kernelforge.errors import printable
 from kernelforge.progress import Progress
 from kernelforge.store.release import Choice, describe_origin
 
+#: rich takes about a millisecond a row.
+_MOST_FOLDED_ROWS = 200
+
 
 def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
@@ -18,6 +21,24 @@ def print_json(document: object) -> None:
 
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]], numbers_from: int = 99) -> None:
     """Columns from the index `numbers_from` are aligned right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    if sys.stdout.isatty() and len(cells) <= _MOST_FOLDED_ROWS:
+        _print_folded(printable(title), headers, cells, numbers_from)
+        return
+    # Into a file or a pipe, each row stays on one line.
+    widths = [max(map(len, column)) for column in zip(headers, *cells, strict=True)]
+
+    def line(row: Sequence[str]) -> str:
+        places = enumerate(zip(row, widths, strict=True))
+        return "   ".join(
+            text.rjust(width) if at >= numbers_from else text.ljust(width) for at, (text, width) in places
+        )
+
+    lines = [printable(title), line(headers), "-" * len(line(headers)), *map(line, cells), ""]
+    click.echo("\n".join(each.rstrip() for each in lines))
+
+
+def _print_folded(title: str, headers: Sequence[str], cells: Iterable[Sequence[str]], numbers_from: int) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -26,13 +47,16 @@ def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[obje
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, header in enumerate(headers):
         table.add_column(Text(header), justify="right" if index >= numbers_from else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    # Into a file or a pipe, each row stays on one line.
-    console = Console(width=None if sys.stdout.isatty() else 1000)
-    console.print(Text(printable(title), style="bold"), soft_wrap=True)
+    for row in cells:
+        table.add_row(*map(Text, row))
+    console = Console()
+    console.print(Text(title, style="bold"), soft_wrap=True)
     console.print(table)
     console.print()
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:,.1f} MB"
 
 
 def origin(choice: Choice) -> str:

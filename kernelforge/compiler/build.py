@@ -1,24 +1,30 @@
 """A build: merge specs into the current release, make the libraries that changed, and publish."""
 
-import platform
+import contextlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.compiler.choose import Chooser
 from kernelforge.compiler.link import LinkPlan, link
-from kernelforge.compiler.objects import compile_objects
-from kernelforge.compiler.plan import by_priority, carry_over, plan_library, plan_request
+from kernelforge.compiler.merge import Slot, draft_library, merge
+from kernelforge.compiler.plan import plan_request
 from kernelforge.errors import BuildError
-from kernelforge.ops import known_ops
+from kernelforge.ops.declaration import Op
 from kernelforge.progress import SILENT, Progress
-from kernelforge.spec import Spec
+from kernelforge.spec import Spec, ops_of
+from kernelforge.store import history, host, tuning
 from kernelforge.store.cache import Cache
 from kernelforge.store.files import DamagedError, checksum
-from kernelforge.store.release import Library, Release, Served
-from kernelforge.targets import TARGETS, Target
+from kernelforge.store.release import NO_RELEASE, Library, Release, Served
+from kernelforge.targets import Target
 
-#: An op's name and a target's: each has one library in a release.
-Slot = tuple[str, str]
+if TYPE_CHECKING:
+    from kernelforge.workers.cluster import Cluster
+
+_MOST_VANISHED = 20
 
 
 class Built(NamedTuple):
@@ -34,10 +40,16 @@ class Built(NamedTuple):
 
 class Builder:
     def __init__(
-        self, cache: Cache, *, models: Sequence[str] = (), jobs: int | None = None, progress: Progress = SILENT
+        self,
+        cache: Cache,
+        *,
+        models: Sequence[str] = (),
+        jobs: int | None = None,
+        cluster: "Cluster | None" = None,
+        progress: Progress = SILENT,
     ) -> None:
         self.cache, self.models, self.progress = cache, models, progress
-        self._jobs = jobs
+        self.jobs, self.cluster = jobs, cluster
         self._compiled: set[str] = set()
         self._used: dict[str, int] = {}
 
@@ -45,10 +57,11 @@ class Builder:
         planned: dict[Slot, list[Served]] = {}
         choosers: dict[Slot, Chooser] = {}
         for spec, target in work:
-            for request in spec.requests:
-                slot = request.variant.op, target.name
+            ops = ops_of([spec])
+            for request in spec.on(target, self.progress).requests:
+                slot = ops[request.variant.op], target.name
                 if slot not in choosers:
-                    choosers[slot] = Chooser(self.cache, known_ops()[slot[0]], target, self.models)
+                    choosers[slot] = Chooser(self.cache, slot[0], target, self.models)
                 planned.setdefault(slot, []).append(plan_request(spec.name, request, choosers[slot]))
         return planned
 
@@ -56,76 +69,92 @@ class Builder:
         """Compile the objects that the cache lacks, and link each library."""
         self.cache.prepare()
         wanted = {item.key: item for plan in plans for item in plan.objects}
-        missing = [item for key, item in wanted.items() if self.cache.read_object(key) is None]
-        compile_objects(self.cache, missing, self._jobs, self.progress)
+        # Each is held from when it is first seen, since `gc` may remove one that no release needs yet.
+        held = {key: found for key in wanted if (found := self.cache.read_object(key))}
+        missing = [item for key, item in wanted.items() if key not in held]
+        if missing:
+            from kernelforge.compiler.compiling import compile_objects, open_compiler
+
+            with open_compiler(self.jobs, self.cluster) as compiler:
+                held |= compile_objects(self.cache, missing, compiler, self.progress)
         self._compiled.update(item.key for item in missing)
-        binaries = []
-        with self.progress.task("linking", len(plans)) as advance:
-            for plan in plans:
-                objects = [item for wanted in plan.objects if (item := self.cache.read_object(wanted.key))]
-                if len(objects) != len(plan.objects):
-                    raise BuildError(f"objects vanished from {self.cache.path} during the build; run it again")
-                binaries.append(link(plan, objects))
-                advance()
+        binaries, pool = [], ThreadPoolExecutor(None if self.cluster else self.jobs)
+        try:
+            with self.progress.task("linking", len(plans)) as advance:
+                for binary in pool.map(lambda plan: link(plan, [held[item.key] for item in plan.objects]), plans):
+                    binaries.append(binary)
+                    advance()
+        finally:
+            pool.shutdown(cancel_futures=True)
         return binaries
 
     def libraries(self, contents: Mapping[Slot, Iterable[Served]], known: Iterable[Library] = ()) -> list[Library]:
         """Store a library for each slot. One of the known ones is reused if it has the same key and is whole."""
-        checksums = {library.key: library.checksum for library in known if self.cache.has_library(library)}
-        plans = []
-        for (name, target), items in contents.items():
-            op, served = known_ops()[name], by_priority(items)
-            plan = plan_library(op, TARGETS[target], served)
-            plans.append((plan, Library(target, platform.machine(), plan.key(), "", op.signature, served)))
+        drafts = [draft_library(slot, served) for slot, served in contents.items()]
+        keys = {library.key for _, library in drafts}
+        linked = {library.key: library for library in known if library.key in keys and self.cache.has_library(library)}
+        for plan, _ in drafts:
             self._used.update((item.key, len(item.kernels)) for item in plan.objects)
 
-        fresh = [(plan, library) for plan, library in plans if library.key not in checksums]
+        fresh = [(plan, library) for plan, library in drafts if library.key not in linked]
         for (_, library), binary in zip(fresh, self.link([plan for plan, _ in fresh]), strict=True):
-            checksums[library.key] = checksum(binary)
-            self.cache.write_library(library._replace(checksum=checksums[library.key]), binary)
-        return [library._replace(checksum=checksums[library.key]) for _, library in plans]
+            linked[library.key] = library._replace(checksum=checksum(binary), glibc=host.glibc_needed(binary))
+            self.cache.write_library(linked[library.key], binary)
+        return [each._replace(checksum=linked[each.key].checksum, glibc=linked[each.key].glibc) for _, each in drafts]
 
-    def build(self, work: Sequence[tuple[Spec, Target]]) -> Built:
+    def build(
+        self, work: Sequence[tuple[Spec, Target]], drop: Iterable[tuple[str, str]] = (), plugins: Sequence[Op] = ()
+    ) -> Built:
+        """`drop` has the name of a spec and of a target for each spec to remove. Other specs may need `plugins`."""
         self.cache.prepare()
-        planned = self.plan(work)
-        replaced = {(spec.name, target.name) for spec, target in work}
+        for notice in tuning.salvage(self.cache.tuning):
+            self.progress.notice(notice)
+        planned, plugins = self.plan(work), [*plugins, *ops_of(spec for spec, _ in work).values()]
+        if work and not planned:
+            raise BuildError("there is nothing to build; name a target that these ops have kernels for with --target")
+        replaced = {*drop, *((spec.name, target.name) for spec, target in work)}
         made: list[Library] = []
+        dropped: dict[tuple[str, Served], None] = {}
+        vanished = 0
         while True:
-            generation, base, is_current = self._base()
-            contents, kept, dropped = self._merge(base, planned, replaced)
-            made = self.libraries(contents, [*base, *made])
+            number, base, is_current = self._base()
+            sound = [library for library in base.libraries if not self._discard_damaged_objects(library)]
+            contents, kept, gone = merge(self.cache, base.libraries, planned, replaced, plugins)
+            dropped |= dict.fromkeys(gone)
+            made = self.libraries(contents, [*sound, *made])
             release = self.cache.write_release([*kept, *made])
-            if (is_current and release.libraries == base) or self.cache.publish(release, generation + 1):
-                compiled = sum(count for key, count in self._used.items() if key in self._compiled)
-                return Built(release, planned, dropped, compiled, sum(self._used.values()) - compiled)
-
-    def _base(self) -> tuple[int, tuple[Library, ...], bool]:
-        """The highest generation, the libraries of the newest whole release, and whether that is the current one."""
-        generations = self.cache.generations()
-        highest = max(generations, default=0)
-        for generation in generations:
             try:
-                return highest, self.cache.release_at(generation).libraries, generation == highest
-            except DamagedError as error:
-                self.progress.notice(f"{error}, from the release before; build again any spec that only it held")
-        return highest, (), False
+                if (is_current and release.id == base.id) or history.publish(self.cache, release, number + 1):
+                    break
+            except DamagedError:
+                # `gc` has taken a file that was to be reused. If that goes on, the disk is at fault.
+                if (vanished := vanished + 1) > _MOST_VANISHED:
+                    raise
+        compiled = sum(count for key, count in self._used.items() if key in self._compiled)
+        return Built(release, planned, list(dropped), compiled, sum(self._used.values()) - compiled)
 
-    def _merge(
-        self, base: Iterable[Library], planned: Mapping[Slot, Sequence[Served]], replaced: set[tuple[str, str]]
-    ) -> tuple[dict[Slot, list[Served]], list[Library], list[tuple[str, Served]]]:
-        """The contents of the libraries to make, the libraries that stay as they are, and the dropped variants."""
-        contents = {slot: list(served) for slot, served in planned.items()}
-        kept, dropped = [], []
-        for library in base:
-            slot = library.op, library.target
-            others = [item for item in library.served if (item.spec, library.target) not in replaced]
-            given = {(item.spec, item.variant) for item in (*others, *planned.get(slot, ()))}
-            dropped += [(library.target, item) for item in library.served if (item.spec, item.variant) not in given]
-            if slot not in planned and len(others) == len(library.served) and self.cache.has_library(library):
-                kept.append(library)
-            elif others:
-                if library.op not in known_ops() or library.target not in TARGETS:
-                    raise BuildError(f"cannot rebuild {library.filename}: this kernelforge lacks its op or its target")
-                op, target = known_ops()[library.op], TARGETS[library.target]
-                contents.setdefault(slot, []).extend(carry_over(op, target, item) for item in others)
-        return contents, kept, dropped
+    def _base(self) -> tuple[int, Release, bool]:
+        """The highest generation, the newest whole release, and whether that is the current one."""
+        numbers = self.cache.generations()
+        for number in numbers:
+            try:
+                if damage := history.mend(self.cache, number):
+                    self.progress.notice(f"{damage.summary}; restored it from its spare copy")
+                return numbers[0], self.cache.release_at(number), number == numbers[0]
+            except DamagedError as lost:
+                # Another build has moved on from this generation, and `gc` has removed it.
+                if self.cache.highest() != numbers[0]:
+                    return self._base()
+                advice = "starting from the release before, so build again any spec that only it held"
+                self.progress.notice(f"{lost.summary}, and it has no spare copy; {advice}")
+        return max(numbers, default=0), NO_RELEASE, False
+
+    def _discard_damaged_objects(self, library: Library) -> list[Path]:
+        """Returns those that it discarded. A missing one is no fault, since `pull` brings none."""
+        paths = {key: self.cache.object_path(key) for key in library.objects}
+        damaged = [path for key, path in paths.items() if os.path.isfile(path) and not self.cache.read_object(key)]
+        for path in damaged:
+            self.progress.notice(f"{path} is damaged; discarding it")
+            with contextlib.suppress(OSError):
+                path.unlink()
+        return damaged

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelforge import shipped
 from kernelforge.compiler.objects import kernel_source
+from kernelforge.errors import BuildError, printable
 from kernelforge.keys import Config, Key
 from kernelforge.ops.declaration import Op
 from kernelforge.store.cache import Cache
@@ -17,7 +18,7 @@ from kernelforge.targets import Target
 @functools.lru_cache(maxsize=4096)
 def candidates(op: Op, family: Key, target: Target, strategies: tuple[str, ...] = ()) -> tuple[Config, ...]:
     """A family's configs within the named strategies. A target that has none of those keeps all of its own."""
-    configs = tuple(op.configs(family, target))
+    configs = tuple(dict.fromkeys(op.configs(family, target)))
     return tuple(config for config in configs if config.strategy in strategies) or configs
 
 
@@ -31,9 +32,12 @@ class Chooser:
 
     def __init__(self, cache: Cache, op: Op, target: Target, models: Sequence[str]) -> None:
         self._op, self._target, self.source = op, target, kernel_source(op)
-        own, given = (read_records(root, op.name) for root in (cache.tuning, shipped.TUNING))
+        own, given = read_records(cache.tuning, op.name), [] if op.plugin else read_records(shipped.TUNING, op.name)
+        # A plugin's dimensions may have changed since.
+        own = [record for record in own if list(dict(record.key.dims)) == [dim.name for dim in op.dims]]
         self.own = {(record.gpu, record.key): record for record in own if record.target == target.name}
         records = {(record.gpu, record.key): record for record in given if record.target == target.name} | self.own
+        self._has_rejections = any(record.rejected for record in records.values())
         own_models = {gpu for gpu, _ in self.own}
 
         def rank(gpu: str) -> tuple[object, ...]:
@@ -41,14 +45,29 @@ class Chooser:
             return named, gpu not in own_models, gpu
 
         self.models = sorted({gpu for gpu, _ in records}, key=rank)
-        self._axis = op.signature.first_ranged
-        self._lines: dict[tuple[str, Key], list[Record]] = {}
-        for record in sorted(records.values(), key=lambda record: record.key):
-            self._lines.setdefault((record.gpu, self._line(record.key)), []).append(record)
+        self._axis = next((axis for axis, dim in enumerate(op.dims) if dim.ranged), len(op.dims))
+        #: The records on each line, by GPU model, in order of preference.
+        self._lines: dict[object, dict[str, list[Record]]] = {}
+        for record in sorted(records.values(), key=lambda record: (self.models.index(record.gpu), record.key)):
+            self._lines.setdefault(self._line(record.key), {}).setdefault(record.gpu, []).append(record)
 
     def choose(self, key: Key, strategies: tuple[str, ...]) -> Choice:
-        allowed = candidates(self._op, self._op.signature.family(key), self._target, strategies)
-        default = self._op.default(key, self._target)
+        return self.choose_all([key], strategies)[0]
+
+    def choose_all(self, keys: Sequence[Key], strategies: tuple[str, ...]) -> list[Choice]:
+        """The keys are of one family."""
+        allowed = candidates(self._op, self._op.signature.family(keys[0]), self._target, strategies)
+        choices = [self._choose(key, allowed) for key in keys]
+        for key, choice in zip(keys, choices, strict=True) if self._has_rejections else ():
+            self._check_not_rejected(key, choice)
+        return choices
+
+    def holder(self, key: Key) -> Config:
+        """The config that a tuning run must beat."""
+        return self._choose(key, candidates(self._op, self._op.signature.family(key), self._target)).config
+
+    def _choose(self, key: Key, allowed: Sequence[Config]) -> Choice:
+        default = self._op.untuned(key, self._target)
         default = default if default in allowed else allowed[0]
         for record in self._records(key):
             # A record of only the slow strategies must not displace the default.
@@ -58,11 +77,19 @@ class Chooser:
                         return Choice(timing.config, record.gpu, record.source != self.source)
         return Choice(default)
 
-    def _line(self, key: Key) -> Key:
-        """A key without its first ranged dimension. Along that one, a record also serves the sizes below it."""
-        return key._replace(dims=tuple(item for item in key.dims if item[0] != self._axis))
+    def _check_not_rejected(self, key: Key, choice: Choice) -> None:
+        nearest = next(self._records(key), None)
+        if nearest and nearest.source == self.source and choice.config in nearest.rejected:
+            raise BuildError(
+                f"{key.op} {key} would be served by {choice.config}, which `tune` rejected on {printable(nearest.gpu)}:"
+                f" {nearest.rejected[choice.config]}\nmend the kernel, or run `kernelforge tune --force`"
+            )
 
     def _records(self, key: Key) -> Iterator[Record]:
-        for gpu in self.models:
-            line = self._lines.get((gpu, self._line(key)), [])
+        """Those that could serve a key, best first."""
+        for line in self._lines.get(self._line(key), {}).values():
             yield from line[bisect.bisect_left(line, key, key=lambda record: record.key) :]
+
+    def _line(self, key: Key) -> object:
+        """A key without its first ranged dimension. Along that one, a record also serves the sizes below it."""
+        return key.dtype, key.options, key.dims[: self._axis], key.dims[self._axis + 1 :]

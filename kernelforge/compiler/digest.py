@@ -19,6 +19,11 @@ def source_digest(module: str) -> str:
 
     Comments, docstrings, layout, paths and the version of Python do not count.
     """
+    return digest(sorted(module_digests(module).values()))
+
+
+def module_digests(module: str) -> dict[str, str]:
+    """The parts of `source_digest`, by module."""
     roots = {module.partition(".")[0], "kernelforge"}
     seen: dict[str, str] = {}
     pending = [module]
@@ -29,7 +34,7 @@ def source_digest(module: str) -> str:
         package = name if path.name == "__init__.py" else name.rpartition(".")[0]
         seen[name], imported = _read(path.read_bytes(), package)
         pending += imported
-    return digest(sorted(seen.values()))
+    return dict(sorted(seen.items()))
 
 
 def _locate(module: str) -> Path | None:

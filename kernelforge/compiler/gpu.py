@@ -37,3 +37,13 @@ def present_gpu() -> Gpu | None:
         return Gpu(name.value.decode(), (major.value, minor.value))
     finally:
         nvml.nvmlShutdown()
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return None if failed else (version.value // 1000, version.value % 1000 // 10)

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.digest import digest, source_digest
-from kernelforge.compiler.objects import ObjectPlan
 from kernelforge.compiler.tree import Box, Tree
 from kernelforge.keys import Options, Variant
 from kernelforge.ops.declaration import Kernel, Op
 from kernelforge.signature import ITEM_BYTES, Form, Signature
-from kernelforge.store.cache import Object
 from kernelforge.targets import Target
+
+# What this module imports at run time is part of every library's key.
+if TYPE_CHECKING:
+    from kernelforge.compiler.objects import ObjectPlan
+    from kernelforge.store.cache import Object
 
 _LAUNCHER = Path(__file__).parent / "launcher"
 _DLPACK_CODES = {"int32": 0, "int64": 0, "float16": 2, "float32": 2, "bfloat16": 4}
@@ -29,7 +32,7 @@ class Route(NamedTuple):
 class LinkPlan(NamedTuple):
     op: Op
     target: Target
-    objects: Sequence[ObjectPlan]
+    objects: Sequence["ObjectPlan"]
     #: Where buckets overlap, the first wins.
     routes: Sequence[Route]
 
@@ -37,13 +40,26 @@ class LinkPlan(NamedTuple):
         """Where each kernel is in the library's table. Of two copies in different objects, the last is used."""
         return {kernel: index for index, kernel in enumerate(k for plan in self.objects for k in plan.kernels)}
 
+    def route_indices(self) -> list[list[int]]:
+        indices = self.kernel_indices()
+        return [[indices[kernel] for kernel in route.kernels] for route in self.routes]
+
     def key(self) -> str:
-        launcher = {name: data.decode() for name, data in _launcher_files(self.target).items()}
-        tools = toolchain.link_versions(), toolchain.LINK_FLAGS
-        return digest([plan.key for plan in self.objects], self.routes, launcher, source_digest(__name__), tools)
+        buckets = [route.bucket for route in self.routes]
+        return digest([plan.key for plan in self.objects], buckets, self.route_indices(), link_parts(self.target))
 
 
-def link(plan: LinkPlan, objects: Sequence[Object]) -> bytes:
+def link_parts(target: Target) -> dict[str, str]:
+    """What shapes a library beside its objects and routes, by name."""
+    return {
+        "the launcher": digest({name: data.decode() for name, data in _launcher_files(target).items()})[:16],
+        "kernelforge's linking code": source_digest(__name__)[:16],
+        **toolchain.link_versions(),
+        "the linker's flags": " ".join(toolchain.LINK_FLAGS),
+    }
+
+
+def link(plan: LinkPlan, objects: Sequence["Object"]) -> bytes:
     suffix = "cubin" if plan.target.is_cuda else "o"
     binaries = {f"object{index:06}.{suffix}": item.binary for index, item in enumerate(objects)}
     tables = _tables(plan, objects, list(binaries) if plan.target.is_cuda else [])
@@ -115,7 +131,7 @@ def _embed(index: int, filename: str) -> str:
     )
 
 
-def _tables(plan: LinkPlan, objects: Sequence[Object], cubins: Sequence[str]) -> str:
+def _tables(plan: LinkPlan, objects: Sequence["Object"], cubins: Sequence[str]) -> str:
     signature = plan.op.signature
     all_dims, tensors = _all_dims(signature), [tensor for form in signature.forms for tensor in form.tensors]
     entries = [(index, entry) for index, item in enumerate(objects) for entry in item.kernels]

@@ -1,11 +1,13 @@
 """Planning: from a spec's variants to buckets with configs, and from those to the objects and routes of a library."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
 from kernelforge.compiler.choose import Chooser, candidates
 from kernelforge.compiler.link import LinkPlan, Route
 from kernelforge.compiler.objects import plan_objects
+from kernelforge.errors import BuildError, printable
 from kernelforge.keys import Span
 from kernelforge.ops.declaration import Kernel, Op
 from kernelforge.spec import Request
@@ -14,10 +16,10 @@ from kernelforge.targets import Target
 
 
 def plan_request(spec: str, request: Request, chooser: Chooser) -> Served:
-    buckets = [
-        Bucket(tuple(span for _, span in bucket.dims), chooser.choose(bucket.highest, request.strategies))
-        for bucket in request.buckets()
-    ]
+    choices = chooser.choose_all(request.keys(), request.strategies)
+    if choices.count(choices[0]) == len(choices):
+        return Served(spec, request.variant, (Bucket(tuple(span for _, span in request.variant.dims), choices[0]),))
+    buckets = list(map(Bucket, itertools.product(*request.cuts()), choices))
     for axis, points in enumerate(request.points):
         if len(points) > 1:
             buckets = _merge_along(axis, buckets)
@@ -39,10 +41,13 @@ def _merge_along(axis: int, buckets: Iterable[Bucket]) -> list[Bucket]:
 def carry_over(op: Op, target: Target, served: Served) -> Served:
     """A variant from an earlier release. Where the op no longer has a bucket's config, its default takes over."""
     known = candidates(op, op.signature.family(served.variant.lowest), target)
+    if not known:
+        problem = f"{op.name} no longer has {target.name} kernels for {served.variant}"
+        raise BuildError(f"{problem}; build spec {printable(served.spec)} in the same command, or drop it")
     buckets = [
         bucket
         if bucket.choice.config in known
-        else Bucket(bucket.spans, Choice(op.default(served.variant.with_spans(bucket.spans).highest, target)))
+        else Bucket(bucket.spans, Choice(op.untuned(served.variant.with_spans(bucket.spans).highest, target)))
         for bucket in served.buckets
     ]
     return served._replace(buckets=tuple(buckets))
@@ -62,10 +67,11 @@ def plan_library(op: Op, target: Target, served: Sequence[Served]) -> LinkPlan:
     """Each spec's kernels get objects of their own, so that building one spec never recompiles another's."""
     routes = []
     groups: dict[str, set[Kernel]] = {}
+    view_configs, expand = functools.cache(op.view_configs), functools.cache(op.signature.expand)
     for item in served:
         family = op.signature.family(item.variant.lowest)
-        views = op.view_configs(family, target)
-        for bucket, each in itertools.product(item.buckets, op.signature.expand(family)):
+        views = view_configs(family, target)
+        for bucket, each in itertools.product(item.buckets, expand(family)):
             kernels = tuple(Kernel(each, config, target) for config in (bucket.choice.config, *views))
             routes.append(Route(item.variant.with_spans(bucket.spans)._replace(options=each.options), kernels))
             groups.setdefault(item.spec, set()).update(kernels)

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kernelforge.errors import BuildError
+from kernelforge.errors import BuildError, KernelError
 from kernelforge.targets import Target
 
 _INSTALL = "install it with `pip install 'kernelforge-aot[compiler]'`"
@@ -24,6 +24,7 @@ CPU_FLAGS = ("-c", "-O3", "-std=c++17", "-fPIC", "-fno-strict-aliasing", "-ffp-c
 LINK_FLAGS = ("-shared", "-O2", "-fPIC", "-fvisibility=hidden", "-s", "-Wl,--as-needed,--build-id=none,-z,defs")
 # These would change the output without changing its key.
 _IGNORED_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "LD_RUN_PATH")
+_OUT_OF_ROOM = "No space left on device|Disk quota exceeded|Killed|[Oo]ut of memory|Cannot allocate memory"
 
 
 def package_folder(module: str) -> Path:
@@ -56,7 +57,7 @@ def cxx() -> str:
 
 
 @functools.cache
-def _version(tool: str) -> str:
+def version_of(tool: str) -> str:
     text = _run([tool, "--version"], None)
     found = re.search(r"\bV(\d+\.\d+\.\d+)", text)
     return found[1] if found else text.partition("\n")[0]
@@ -64,19 +65,21 @@ def _version(tool: str) -> str:
 
 def compile_versions(target: Target) -> dict[str, str]:
     """The tools that shape an object."""
-    compiler = {"nvcc": _version(nvcc())} if target.is_cuda else {"g++": _version(cxx()), "machine": platform.machine()}
+    compiler = (
+        {"nvcc": version_of(nvcc())} if target.is_cuda else {"g++": version_of(cxx()), "machine": platform.machine()}
+    )
     return {"tilelang": package_version("tilelang", "tilelang"), **compiler}
 
 
 def link_versions() -> dict[str, str]:
     """The tools that shape a library."""
     tvm_ffi = package_version("tvm_ffi", "apache-tvm-ffi")
-    return {"g++": _version(cxx()), "machine": platform.machine(), "libc": platform.libc_ver()[1], "tvm-ffi": tvm_ffi}
+    return {"g++": version_of(cxx()), "machine": platform.machine(), "libc": platform.libc_ver()[1], "tvm-ffi": tvm_ffi}
 
 
 def oldest_driver(target: Target) -> int:
     """As the driver states its version. A cubin loads on any driver of its major version of CUDA, or a later one."""
-    return int(_version(nvcc()).partition(".")[0]) * 1000 if target.is_cuda else 0
+    return int(version_of(nvcc()).partition(".")[0]) * 1000 if target.is_cuda else 0
 
 
 def compile_flags(target: Target) -> list[str]:
@@ -123,5 +126,7 @@ def _run(command: Sequence[str], folder: Path | None) -> str:
         raise BuildError(f"cannot run {command[0]}: {error.strerror}") from None
     if done.returncode:
         log = (done.stdout + done.stderr).strip()[:6000]
-        raise BuildError(f"{os.path.basename(command[0])} exited with status {done.returncode}:\n{log}")
+        reason = f"{os.path.basename(command[0])} exited with status {done.returncode}:\n{log}"
+        is_the_machine = folder is None or done.returncode < 0 or re.search(_OUT_OF_ROOM, log)
+        raise BuildError(reason) if is_the_machine else KernelError("build a library", reason)
     return done.stdout

@@ -1,6 +1,5 @@
 """What an op's `op.py` states. Nothing here, and no `op.py`, imports torch or TileLang."""
 
-import importlib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -33,8 +32,10 @@ class Kernel(NamedTuple):
 class Op:
     name: str
     summary: str
-    #: The package that holds the op's `kernel.py` and `reference.py`.
-    package: str
+    #: The package that holds the op's `kernel.py` and `reference.py`, and where that came from unless it is built in.
+    #: Loading a plugin sets both.
+    package: str = ""
+    plugin: str = ""
     dims: tuple[Dim, ...]
     #: Dimensions of any size, which no key holds, each with the dimension that says how much of it a call touches.
     unkeyed_dims: Mapping[str, str] = field(default_factory=dict)
@@ -49,19 +50,20 @@ class Op:
     mutates: tuple[str, ...] = ()
     #: The required parameters, where keywords or dimensions stand among the inputs.
     positional: tuple[str, ...] = ()
-    scalars: tuple[str, ...] = ()
+    #: Keyword numbers, with their defaults. Those of a tuple default to None, which reaches the kernel as 0.
+    scalars: Mapping[str, float] | tuple[str, ...] = ()
     outputs: tuple[str, ...]
     takes_out: bool = False
     out_may_be: tuple[str, ...] = ()
     #: Every input and output by name, given the dtype and all options.
     tensors: Callable[[str, Mapping[str, str]], Mapping[str, Tensor]]
     strategies: tuple[str, ...]
-    #: The configs that the tuner tries for a family.
+    #: The configs that the tuner tries for a family. An op has none for a target that it has no kernels for.
     configs: Callable[[Key, Target], Sequence[Config]]
-    #: The one of those that serves a key until it is tuned.
-    default: Callable[[Key, Target], Config]
+    #: The one of those that serves a key until it is tuned. Otherwise the first does.
+    default: Callable[[Key, Target], Config] | None = None
     #: Configs for the views that a tuned kernel cannot take, in the order in which a call tries them.
-    view_configs: Callable[[Key, Target], Sequence[Config]]
+    view_configs: Callable[[Key, Target], Sequence[Config]] = lambda family, target: ()
     flops: Callable[[Key], int]
     #: For an op that skips parts of its tensors: how much less it reads and writes than their whole.
     untouched_bytes: Callable[[Key], int] = lambda key: 0
@@ -73,27 +75,33 @@ class Op:
         for dtype, *values in itertools.product(self.dtypes, *options.values()):
             chosen = dict(zip(options, values, strict=True))
             tensors = self.tensors(dtype, chosen)
-            ordered = tuple(tensors[name] for name in self.inputs + self.outputs)
+            if missing := [name for name in (*self.inputs, *self.outputs) if name not in tensors]:
+                raise ValueError(f"tensors gives no {missing[0]!r}")
+            ordered = tuple(tensors[name] for name in (*self.inputs, *self.outputs))
             # An implied option that changes no tensor needs no kernel of its own.
             identity = dtype, *values[: len(self.options)], ordered
             forms.setdefault(identity, Form(dtype, self.key_options(chosen), ordered))
         signature = Signature(
             op=self.name,
             summary=self.summary,
-            dims=self.dims,
-            inputs=self.inputs,
-            mutates=self.mutates,
-            positional=self.positional or self.inputs,
-            scalars=self.scalars,
+            dims=tuple(self.dims),
+            inputs=tuple(self.inputs),
+            mutates=tuple(self.mutates),
+            positional=tuple(self.positional or self.inputs),
+            scalars=tuple(self.scalars),
             keywords=tuple(Keyword(name, self.options[name]) for name in self.keywords),
             implied=tuple(self.implied),
-            outputs=self.outputs,
+            outputs=tuple(self.outputs),
             takes_out=self.takes_out,
-            out_may_be=self.out_may_be,
+            out_may_be=tuple(self.out_may_be),
             forms=tuple(forms.values()),
+            scalar_defaults=tuple(map(float, self.scalars.values())) if isinstance(self.scalars, Mapping) else (),
         )
         signature.check_names()
         return signature
+
+    def untuned(self, key: Key, target: Target) -> Config:
+        return self.default(key, target) if self.default else self.configs(self.signature.family(key), target)[0]
 
     def key_options(self, chosen: Mapping[str, str]) -> Options:
         """Options as keys hold them. Defaults are left out, so that old keys stay valid when an op gains an option."""
@@ -107,11 +115,12 @@ class Op:
             return int(dim) if dim.isdigit() else key.size(self.unkeyed_dims.get(dim, dim))
 
         tensors = dict(zip(self.signature.tensors, self.signature.form(key.dtype, key.options).tensors, strict=True))
-        touched = [tensors[name] for name in self.inputs + self.signature.results]
+        touched = [tensors[name] for name in self.signature.inputs + self.signature.results]
         whole = sum(ITEM_BYTES[tensor.dtype] * math.prod(map(size, tensor.dims)) for tensor in touched)
         return whole - self.untouched_bytes(key)
 
     def reference(self) -> "Reference":
         """The op in plain torch. This imports torch."""
-        reference: Reference = importlib.import_module(f"{self.package}.reference").REFERENCES[self.name]
-        return reference
+        from kernelforge.ops.reference import load_reference
+
+        return load_reference(self.package, self.name)

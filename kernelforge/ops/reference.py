@@ -1,11 +1,15 @@
 """What an op's `reference.py` states: its maths in torch, realistic inputs, and the peers to time it against."""
 
+import functools
+import importlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 
+from kernelforge.errors import BuildError, describe_error
 from kernelforge.keys import Key
 
 Inputs = tuple[torch.Tensor, ...]
@@ -45,6 +49,29 @@ class Reference(NamedTuple):
     slack: Callable[[Key], float] = lambda key: ARITHMETIC_SLACK
     #: Whether `compute` reads a tensor on the host, so that a CUDA graph cannot hold it.
     synchronises: bool = False
+
+    @property
+    def takes_out(self) -> bool:
+        return _takes_out(self.compute)
+
+
+@functools.cache
+def _takes_out(compute: Callable[..., Any]) -> bool:
+    try:
+        return "out" in inspect.signature(compute).parameters
+    except ValueError:
+        # torch's own functions do not say, and all take it.
+        return True
+
+
+def load_reference(package: str, op: str) -> Reference:
+    try:
+        references = getattr(importlib.import_module(f"{package}.reference"), "REFERENCES", None)
+    except Exception as error:
+        raise BuildError(f"the reference of {op}: {describe_error(error, package)}") from None
+    if not (isinstance(references, Mapping) and isinstance(reference := references.get(op), Reference)):
+        raise BuildError(f'reference.py must set REFERENCES = {{"{op}": Reference(compute, inputs)}}')
+    return reference
 
 
 def normal(shape: tuple[int, ...], dtype: str, generator: torch.Generator, std: float = 1.0) -> torch.Tensor:

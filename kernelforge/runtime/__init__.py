@@ -1,1 +1,1 @@
-"""What a server imports. It never compiles, downloads or writes."""
+"""What a server imports. It never compiles or downloads, and writes only the miss log that it is given."""

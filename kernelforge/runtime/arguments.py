@@ -12,6 +12,8 @@ from kernelforge.keys import Key
 from kernelforge.runtime.shapes import Misfit, explain, fit
 from kernelforge.signature import Signature
 
+NEEDS_GRADIENT = "needs a gradient, but the op has no backward pass; call it under torch.no_grad(), or detach it"
+
 
 def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
@@ -24,7 +26,7 @@ def check_tensor(op: str, name: str, value: object) -> None:
     elif type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         problem = f"is a {type(value).__name__}, which has no plain memory of its own"
     elif value.requires_grad and torch.is_grad_enabled():
-        problem = "needs a gradient, but the op has no backward pass; call it under torch.no_grad(), or detach it"
+        problem = NEEDS_GRADIENT
     elif value.is_neg():
         problem = "is a lazily negated view; pass it through resolve_neg()"
     else:
@@ -53,7 +55,7 @@ def _check_settings(signature: Signature, arguments: Mapping[str, Any]) -> dict[
         if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
             raise ArgumentError(f"{op}: {name} must be a number or None, not {type(value).__name__}")
     for name in signature.sizes:
-        if isinstance(value := arguments[name], bool) or not isinstance(value, numbers.Integral):
+        if isinstance(value := arguments[name], bool) or not isinstance(value, numbers.Integral | torch.SymInt):
             raise ArgumentError(f"{op}: {name} must be an integer, not {type(value).__name__}")
         if int(value) < 1:
             raise ArgumentError(f"{op}: {name} must be at least 1, not {value}")
@@ -72,22 +74,29 @@ def _shown(value: object) -> str:
     return quote(value) if isinstance(value, str) else str(value) if isinstance(value, bool) else type(value).__name__
 
 
-def bind(signature: Signature, arguments: Mapping[str, Any]) -> list[Key]:
-    """The keys that a call fits, in the order of the op's forms. Raises ArgumentError if there is none."""
-    op, first = signature.op, signature.inputs[0]
-    # Each tensor that was passed, by its place in a form.
-    tensors: dict[int, tuple[str, torch.Tensor]] = {
+def _passed(signature: Signature, arguments: Mapping[str, Any]) -> dict[int, tuple[str, torch.Tensor]]:
+    """Each tensor that was passed, with its name, by its place in a form."""
+    return {
         index: (name, arguments[name])
         for index, name in enumerate([*signature.inputs, *["out"] * signature.takes_out])
         if arguments.get(name) is not None or not (name == "out" or signature.forms[0].tensors[index].optional)
     }
-    for name, tensor in tensors.values():
+
+
+def bind(signature: Signature, arguments: Mapping[str, Any]) -> list[Key]:
+    """The keys that a call fits, in the order of the op's forms. Raises ArgumentError if there is none."""
+    op, first = signature.op, signature.inputs[0]
+    for name, tensor in _passed(signature, arguments).values():
         check_tensor(op, name, tensor)
         _check_memory(op, name, tensor)
         if tensor.device != (device := arguments[first].device):
             raise ArgumentError(f"{op}: {name} is on {tensor.device}, but {first} is on {device}")
-    selection = _check_settings(signature, arguments)
+    return fitting_keys(signature, arguments)
 
+
+def fitting_keys(signature: Signature, arguments: Mapping[str, Any]) -> list[Key]:
+    """The part of `bind` that reads only dtypes and shapes, and so takes fake tensors too."""
+    op, tensors, selection = signature.op, _passed(signature, arguments), _check_settings(signature, arguments)
     forms = [form for form in signature.forms if signature.selection(form.options) == selection]
     since = ""
     for index, (name, tensor) in tensors.items():

@@ -1,35 +1,58 @@
 """`load`, and the object that it returns."""
 
+import itertools
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal
 
-from kernelforge.errors import ArgumentError, CacheError, KernelMissError, unknown_name
+from kernelforge.errors import ArgumentError, CacheError, FallbackWarning, KernelMissError, printable, unknown_name
+from kernelforge.runtime.miss_log import MissedKey
+from kernelforge.runtime.misses import Misses
 from kernelforge.runtime.native import DRY_RUN, PDL
 from kernelforge.signature import Signature
+from kernelforge.store import host
 from kernelforge.store.cache import Cache
-from kernelforge.store.release import Release
+from kernelforge.store.release import NO_RELEASE, Release
 
 if TYPE_CHECKING:
     import torch
 
+    from kernelforge.runtime.builtin_ops import BuiltinOps
     from kernelforge.runtime.dispatch import Dispatcher
+else:
+    BuiltinOps = object
+
+# Numbers in the order of loading, and not release ids, so that a new release leaves torch.compile's caches valid.
+_handles = itertools.count()
 
 
-class Kernels:
+# An op's function is made on first use. Dynamo would try to trace that in any other object, but it simply looks a
+# module's attributes up, as it does those of `torch.ops`.
+class Kernels(ModuleType, BuiltinOps):
     """A loaded release. Each op is an attribute: `kernels.add(a, b)`."""
 
-    def __init__(self, cache: Cache, release: Release, *, pdl: bool = True) -> None:
-        self._release, self._mode = release, PDL if pdl else 0
-        self._binaries = {library.checksum: cache.read_library(library) for library in release.libraries}
+    def __init__(
+        self, release: Release, binaries: Mapping[str, bytes], *, pdl: bool = True, misses: Misses | None = None
+    ) -> None:
+        super().__init__("kernelforge.Kernels", Kernels.__doc__)
+        self._release, self._mode, self._misses = release, PDL if pdl else 0, misses or Misses()
+        self._binaries, self._handle = binaries, next(_handles)
         self._built = {library.op: library.signature for library in release.libraries}
         self._dispatchers: dict[str, Dispatcher] = {}
         self._dry_runs: dict[str, Callable[..., Any]] = {}
+        self.__all__ = ["misses", "preload", "supports", *self._built]
 
     @property
-    def release(self) -> str:
-        """The release's id."""
-        return self._release.id
+    def release(self) -> str | None:
+        """The release's id. It is None only where `on_miss="fallback"` found no cache."""
+        return self._release.id or None
+
+    def misses(self) -> dict[MissedKey, int]:
+        """Each key that a call has missed, with its count of calls, in the order of their first misses."""
+        return self._misses.counts()
 
     def preload(self, device: "str | int | torch.device" = "cuda") -> None:
         """Load every kernel for a device now, so that no later call has anything left to load."""
@@ -53,13 +76,13 @@ class Kernels:
             self._dispatcher(op).preload(chosen)
 
     def supports(self, op: str, /, *args: Any, **kwargs: Any) -> bool:
-        """Whether a call would be served. Nothing is launched."""
+        """Whether a kernel would serve a call. Nothing is launched, and no miss is counted."""
         from kernelforge.runtime.front import make_front
 
         if self._signature(op) is None:
             return False
         if op not in self._dry_runs:
-            self._dry_runs[op] = make_front(self._dispatcher(op), DRY_RUN, bumps_version=False)
+            self._dry_runs[op] = make_front(self._dispatcher(op), DRY_RUN)
         try:
             self._dry_runs[op](*args, **kwargs)
         except (ArgumentError, CacheError, KernelMissError):
@@ -70,40 +93,77 @@ class Kernels:
         if op.startswith("_"):
             raise AttributeError(op)
         if self._signature(op) is None:
-            raise AttributeError(unknown_name(f"release {self.release}", "op", op, self._built))
+            owner = f"release {self.release}" if self.release else "the empty cache"
+            raise AttributeError(unknown_name(owner, "op", op, self._built))
         from kernelforge.runtime.front import make_front
 
-        front = make_front(self._dispatcher(op), self._mode, bumps_version=True)
-        setattr(self, op, front)
+        # Of two threads that get here together, both return the same function.
+        front: Callable[..., Any] = vars(self).setdefault(
+            op, make_front(self._dispatcher(op), self._mode, self._handle)
+        )
         return front
 
     def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *self._built})
+        return sorted({*object.__dir__(self), *self._built})
 
     def __repr__(self) -> str:
-        return f"<kernelforge release {self.release}: {', '.join(self._built)}>"
+        return f"<kernelforge release {self.release}: {', '.join(self._built) or 'no ops'}>"
+
+    def __deepcopy__(self, memo: object) -> "Kernels":
+        """A copy of a model shares its kernels."""
+        return self
 
     def _signature(self, op: str) -> Signature | None:
         if op in self._built:
             return self._built[op]
-        # A built-in op that was not built is a miss, and its declaration is needed to say so.
-        from kernelforge.ops import known_ops
+        # A built-in or installed op that was not built is a miss, and its declaration is needed to say so.
+        from kernelforge.ops.plugins import available_ops
 
-        return known_ops()[op].signature if op in known_ops() else None
+        return ops[op].signature if op in (ops := available_ops()) else None
 
     def _dispatcher(self, op: str) -> "Dispatcher":
         from kernelforge.runtime.dispatch import Dispatcher
 
         if op not in self._dispatchers and (signature := self._signature(op)):
-            self._dispatchers[op] = Dispatcher(signature, self._release, self._binaries)
+            self._dispatchers[op] = Dispatcher(signature, self._release, self._binaries, self._misses)
         return self._dispatchers[op]
 
 
-def load(path: str | os.PathLike[str] | None = None, *, release: str | None = None, pdl: bool = True) -> Kernels:
-    """Load a cache's current release, or the one with the id `release`.
+def _log_path(given: object) -> Path | None:
+    if given is None:
+        return None
+    if not isinstance(given, str | os.PathLike) or not (text := os.fsdecode(given)) or "\0" in text:
+        raise ArgumentError(f"load: miss_log must be the path of a file, not {given!r}")
+    return Path(os.path.expanduser(text)).absolute()
 
-    `path` defaults to KERNELFORGE_CACHE, and then to the user's cache directory. With `pdl=False`, no launch asks to
-    overlap the kernel before it. Loading checks every library's checksum, and does not initialise CUDA.
+
+def load(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    release: str | None = None,
+    on_miss: Literal["raise", "fallback"] = "raise",
+    miss_log: str | os.PathLike[str] | None = None,
+    pdl: bool = True,
+) -> Kernels:
+    """Load a release, and check the checksum of each of its libraries. This does not initialise CUDA.
+
+    Args:
+        path: the cache. By default KERNELFORGE_CACHE, and then the user's cache directory.
+        release: a release's id. By default the current one.
+        on_miss: for a call that no kernel was built for, "raise" raises KernelMissError, and "fallback" runs the op in
+            torch and warns once for each key. With "fallback", an absent cache warns and loads empty.
+        miss_log: a file to append each new missed key to, for `kernelforge suggest`. Processes can share one.
+        pdl: whether a launch may overlap the end of the kernel before it.
     """
-    cache = Cache(path)
-    return Kernels(cache, cache.current() if release is None else cache.release(str(release)), pdl=pdl)
+    if on_miss not in ("raise", "fallback"):
+        raise ArgumentError(f'load: on_miss must be "raise" or "fallback", not {on_miss!r}')
+    cache, misses = Cache(path), Misses(fallback=on_miss == "fallback", log=_log_path(miss_log))
+    if misses.fallback and cache.is_absent():
+        text = f"there is no release in {printable(str(cache.path))}, so torch serves every call"
+        warnings.warn(f"{text}; run `kernelforge build`", FallbackWarning, stacklevel=2)
+        return Kernels(NO_RELEASE, {}, pdl=pdl, misses=misses)
+    chosen, binaries = cache.snapshot(None if release is None else str(release))
+    # Where some of its libraries fit this host, each of the others is refused when it is first needed.
+    if chosen.libraries and all(map(host.misfit, chosen.libraries)):
+        raise CacheError(f"release {chosen.id} cannot run here: {host.misfit(chosen.libraries[0])}")
+    return Kernels(chosen, binaries, pdl=pdl, misses=misses)

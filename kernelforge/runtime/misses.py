@@ -1,57 +1,66 @@
-"""What to say about a valid call that nothing was built for."""
+"""What a loaded release remembers of its misses: a count for each key, which ones it has warned of, and the log."""
 
-from collections.abc import Sequence
+import logging
+import warnings
+from collections.abc import Callable, Hashable
+from pathlib import Path
 
-from kernelforge.errors import printable
-from kernelforge.keys import Key, Span, Variant
-from kernelforge.signature import Signature
-from kernelforge.store.release import Served
+from kernelforge.errors import FallbackWarning, MissLogWarning, printable
+from kernelforge.runtime.locks import fork_safe_lock
+from kernelforge.runtime.miss_log import MissedKey, MissLog
 
-_NEAREST_SHOWN = 3
-
-
-def _differences(key: Key, variant: Variant) -> list[str]:
-    found = ["the dtype differs"] * (key.dtype != variant.dtype)
-    found += [f"{name} differs" for name in sorted({name for name, _ in set(key.options) ^ set(variant.options)})]
-    for (name, size), (_, span) in zip(key.dims, variant.dims, strict=True):
-        if not span.holds(size):
-            found.append(f"{name} differs" if span.lo == span.hi else f"{name} is out of range")
-    return found
+#: Past this many keys, the size that grows with the load is rounded up. Past twice as many, new keys are not counted.
+EXACT_KEYS = 10_000
+_USERS_FRAME = 5
+_lock = fork_safe_lock()
 
 
-def _distance(key: Key, variant: Variant) -> tuple[int, int]:
-    pairs = zip(key.dims, variant.dims, strict=True)
-    return len(_differences(key, variant)), sum(max(lo - size, size - hi, 0) for (_, size), (_, (lo, hi)) in pairs)
+class Misses:
+    def __init__(self, *, fallback: bool = False, log: Path | None = None) -> None:
+        self.fallback = fallback
+        self._log = MissLog(log) if log else None
+        self._counts: dict[MissedKey, int] = {}
+        self._warned: set[Hashable] = set()
 
+    def counts(self) -> dict[MissedKey, int]:
+        with _lock:
+            return dict(self._counts)
 
-def _spec_line(signature: Signature, key: Key, served: Sequence[Served]) -> str:
-    """A spec entry for the key. Its first ranged dimension goes on from what is built, up to a power of two."""
-    spans = {name: Span(size, size) for name, size in key.dims}
-    if axis := signature.first_ranged:
-        in_line = [item.variant for item in served if [d.split()[0] for d in _differences(key, item.variant)] == [axis]]
-        below = [end for variant in in_line if (end := variant.highest.size(axis)) < key.size(axis)]
-        spans[axis] = Span(max(below, default=0) + 1, 1 << (key.size(axis) - 1).bit_length())
-    shape = ", ".join(f"{name}: {span}" for name, span in spans.items())
-    options = ", ".join(f"{name}: {value}" for name, value in key.options)
-    with_options = f", options: {{{options}}}" if options else ""
-    return f"- {{op: {key.op}, dtypes: [{key.dtype}]{with_options}, shapes: [{{{shape}}}]}}"
+    def record(self, missed: MissedKey, ranged: str | None) -> MissedKey | None:
+        """Count and log a miss. Returns the key that it was counted under, if there was room for one."""
+        problem = None
+        with _lock:
+            counts = self._counts
+            counted = missed if missed in counts or len(counts) < EXACT_KEYS else missed.rounded_up(ranged)
+            if has_room := counted in counts or len(counts) < 2 * EXACT_KEYS:
+                counts[counted] = counts.get(counted, 0) + 1
+            try:
+                if self._log:
+                    self._log.add(missed, ranged)
+            except OSError as error:
+                problem = error.strerror
+        if problem and self._log:
+            text = f"cannot write the miss log {printable(str(self._log.path))}: {problem}"
+            try:
+                self._warn_once(problem, lambda: MissLogWarning(text))
+            except MissLogWarning:
+                # The filters make warnings errors, and the log must not fail a call.
+                self._warned.add(problem)
+                logging.getLogger("kernelforge").warning("%s", text)
+        return counted if has_room else None
 
+    def warn_of_fallback(self, counted: MissedKey | None, text: Callable[[], str]) -> None:
+        last = "" if counted else f"; over {2 * EXACT_KEYS:,} keys have missed, so this is the last warning"
+        self._warn_once(counted, lambda: FallbackWarning(text() + last))
 
-def describe_miss(signature: Signature, key: Key, target: str, served: Sequence[Served]) -> str:
-    key = key._replace(options=signature.stated(key.options))
-    lines = [f"no {key.op} kernel for {key} on {target}"]
-    # Any size serves an empty one of these. One that is compiled in follows the nearest variant, to share its kernels.
-    nearest = min((item.variant for item in served), key=lambda variant: _distance(key, variant), default=None)
-    empty = [dim for dim in signature.dims if dim.name in signature.any_when_empty and not key.size(dim.name)]
-    sizes = {dim.name: nearest.lowest.size(dim.name) if nearest and not dim.ranged else 1 for dim in empty}
-    key = key._replace(dims=tuple((name, sizes.get(name, size)) for name, size in key.dims))
-    ranked = sorted(served, key=lambda item: _distance(key, item.variant))
-    for item in ranked[:_NEAREST_SHOWN]:
-        differences = _differences(key, item.variant)
-        if len(differences) == len(_differences(key, ranked[0].variant)):
-            lines.append(f"  nearest: {item.variant} (spec {printable(item.spec)}): {', '.join(differences)}")
-    if not served:
-        lines.append(f"  this release has no {key.op} kernels for {target}")
-    if all(size for _, size in key.dims):
-        lines += ["  add this to a spec and run `kernelforge build`:", f"    {_spec_line(signature, key, served)}"]
-    return "\n".join(lines)
+    def _warn_once(self, subject: Hashable, warning: Callable[[], Warning]) -> None:
+        with _lock:
+            if subject in self._warned:
+                return
+            self._warned.add(subject)
+        try:
+            warnings.warn(warning(), stacklevel=_USERS_FRAME)
+        except Warning:
+            # Where it is an error, the next call must fail too, and not fall back in silence.
+            self._warned.discard(subject)
+            raise

@@ -2,15 +2,17 @@
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 from kernelforge.errors import CacheError
+from kernelforge.runtime.locks import fork_safe_lock
 
 # The first argument of a native call, as in the launcher's call.c.
 PDL = 1
 DRY_RUN = 2
+
+_CLOSE_ON_EXEC = 1
 
 
 def selecting(selector: int) -> int:
@@ -31,7 +33,15 @@ class Native(NamedTuple):
 
 
 _mapped: dict[bytes, Native] = {}
-_mapping = threading.Lock()
+_mapping = fork_safe_lock()
+
+
+def _memory_file(name: str) -> int:
+    """A Python that was built for an old glibc, as conda's is, has no `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def map_library(name: str, binary: bytes) -> Native:
@@ -42,7 +52,7 @@ def map_library(name: str, binary: bytes) -> Native:
         if binary not in _mapped:
             try:
                 # The descriptor stays open: the dynamic loader knows a library by its path, so that must not be reused.
-                descriptor = os.memfd_create(name)
+                descriptor = _memory_file(name)
                 with open(descriptor, "wb", closefd=False) as file:
                     file.write(binary)
                 library = ctypes.CDLL(f"/proc/self/fd/{descriptor}")

@@ -18,9 +18,7 @@ class Misfit(NamedTuple):
 
 
 def _spelled(tensor: Tensor) -> str:
-    if tensor.folded and tensor.dims == ("1",):
-        return "one element"
-    return " or ".join(f"[{', '.join(('...', *axes[1:]) if tensor.folded else axes)}]" for axes in tensor.shapes)
+    return " or ".join(tensor.spellings)
 
 
 class _Sizes:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from kernelforge import shipped
 from kernelforge.errors import SpecError, printable, quote, unknown_name
-from kernelforge.spec.model import Request, Spec
+from kernelforge.spec.model import Request, Spec, ops_of
 from kernelforge.spec.reader import read_spec
 
-__all__ = ["Request", "Spec", "find_specs", "read_spec"]
+__all__ = ["Request", "Spec", "find_specs", "ops_of", "read_spec"]
 
 
 def find_specs(arguments: Sequence[str]) -> list[Spec]:
@@ -25,6 +25,7 @@ def find_specs(arguments: Sequence[str]) -> list[Spec]:
                 " so one would replace the other; give one a different `name:`"
             )
         specs[spec.name] = spec
+    ops_of(specs.values())
     return [specs[name] for name in sorted(specs)]
 
 

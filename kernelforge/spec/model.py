@@ -1,10 +1,18 @@
 """A spec after validation."""
 
+import bisect
 import itertools
 import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kernelforge.keys import Span, Variant
+from kernelforge.keys import Key, Span, Variant
+from kernelforge.ops.declaration import Op
+from kernelforge.ops.plugins import by_name
+from kernelforge.progress import SILENT, Progress
+from kernelforge.targets import Target
+
+_POWERS_OF_TWO = tuple(1 << power for power in range(64))
 
 
 class Request(NamedTuple):
@@ -20,13 +28,21 @@ class Request(NamedTuple):
     def bucket_count(self) -> int:
         return math.prod(map(len, self.points))
 
-    def buckets(self) -> list[Variant]:
-        """The variant cut at its tuning points. Each bucket's highest key is its point."""
-        cuts = [
+    def cuts(self) -> list[list[Span]]:
+        """Each dimension's span, cut at its tuning points."""
+        return [
             [Span(lo + 1, hi) for lo, hi in itertools.pairwise((span.lo - 1, *points))]
             for (_, span), points in zip(self.variant.dims, self.points, strict=True)
         ]
-        return [self.variant.with_spans(spans) for spans in itertools.product(*cuts)]
+
+    def buckets(self) -> list[Variant]:
+        return [self.variant.with_spans(spans) for spans in itertools.product(*self.cuts())]
+
+    def keys(self) -> list[Key]:
+        """The tuning points: the highest key of each bucket, in the same order."""
+        op, dtype, options, dims = self.variant
+        axes = ([(name, size) for size in points] for (name, _), points in zip(dims, self.points, strict=True))
+        return [Key(op, dtype, options, sizes) for sizes in itertools.product(*axes)]
 
 
 class Spec(NamedTuple):
@@ -34,10 +50,33 @@ class Spec(NamedTuple):
     path: str
     targets: tuple[str, ...]
     requests: tuple[Request, ...]
+    #: The ops that its requests name.
+    ops: tuple[Op, ...]
+
+    def on(self, target: Target, progress: Progress = SILENT) -> "Spec":
+        """Without the variants that have no kernels for a target, which are named."""
+        ops = ops_of([self])
+
+        def has_kernels(variant: Variant) -> bool:
+            op = ops[variant.op]
+            return not op.plugin or bool(op.configs(op.signature.family(variant.lowest), target))
+
+        lacking = [request.variant for request in self.requests if not has_kernels(request.variant)]
+        if not lacking:
+            return self
+        kept = tuple(request for request in self.requests if has_kernels(request.variant))
+        for name, variants in itertools.groupby(lacking, lambda variant: variant.op):
+            first, *others = variants
+            more = f" and {len(others):,} more" if others else ""
+            progress.notice(f"{name} has no {target.name} kernels for {first}{more}, so such calls will miss")
+        return self._replace(requests=kept, ops=tuple({ops[request.variant.op]: None for request in kept}))
 
 
-def tuning_points(span: Span, wanted: tuple[int, ...] | None) -> tuple[int, ...]:
-    """The wanted points that lie in a span, by default its powers of two, and always its end."""
-    if wanted is None:
-        wanted = tuple(1 << power for power in range(span.hi.bit_length()))
-    return tuple(sorted({span.hi, *filter(span.holds, wanted)}))
+def ops_of(specs: Iterable[Spec]) -> dict[str, Op]:
+    return by_name(op for spec in specs for op in spec.ops)
+
+
+def tuning_points(span: Span, wanted: Sequence[int] | None) -> tuple[int, ...]:
+    """The wanted points that lie in a span, by default its powers of two, and always its end. `wanted` must rise."""
+    wanted = _POWERS_OF_TWO if wanted is None else wanted
+    return *wanted[bisect.bisect_left(wanted, span.lo) : bisect.bisect_left(wanted, span.hi)], span.hi

@@ -1,18 +1,20 @@
 """YAML as nodes that know their file and line. Scalars stay text, so YAML never guesses a type."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
 from kernelforge.errors import SpecError, printable, quote, unknown_name
+from kernelforge.spec.text import read_text
 
-MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
+MAX_VALUES = 250_000
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_TAG + name for name in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")}
 
@@ -50,24 +52,28 @@ class Node(NamedTuple):
         self._expect(yaml.SequenceNode, what, "a list of one or more values")
         return [Node(self.file, item) for item in self.raw.value]
 
-    def names(self, owner: str, kind: str, known: Iterable[str]) -> tuple[str, ...]:
+    def _known_as(self, owner: str, kind: str, known: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
+        """The known name that this stands for, in any letter case."""
+        text = self.text(kind)
+        wanted = (aliases or {}).get(text.lower(), text.lower())
+        if text not in known and (text := next((name for name in known if name.lower() == wanted), text)) not in known:
+            raise self.error(unknown_name(owner, kind, text, known))
+        return text
+
+    def names(
+        self, owner: str, kind: str, known: Iterable[str], aliases: Mapping[str, str] | None = None
+    ) -> tuple[str, ...]:
         """One or more of the known names, each once."""
-        names = {item.text(kind): item for item in self.items(f"the {kind} list")}
-        for name, item in names.items():
-            if name not in known:
-                raise item.error(unknown_name(owner, kind, name, known))
-        return tuple(names)
+        items = self.items(f"the {kind} list")
+        return tuple(dict.fromkeys(item._known_as(owner, kind, known, aliases) for item in items))
 
     def fields(self, owner: str, kind: str, known: Iterable[str], required: Iterable[str] = ()) -> dict[str, "Node"]:
         """A mapping whose keys are all known."""
-        pairs = self._pairs(owner, kind, 0)
-        for name, (key, _) in pairs.items():
-            if name not in known:
-                raise key.error(unknown_name(owner, kind, name, known))
+        fields = {key._known_as(owner, kind, known): value for key, value in self._pairs(owner, kind, 0).values()}
         for name in required:
-            if name not in pairs:
+            if name not in fields:
                 raise self.error(f'{owner} needs the {kind} "{name}"')
-        return {name: value for name, (_, value) in pairs.items()}
+        return fields
 
     def _pairs(self, owner: str, kind: str, depth: int) -> dict[str, tuple["Node", "Node"]]:
         if id(self.raw) in self.file.merged:
@@ -82,7 +88,7 @@ class Node(NamedTuple):
             if raw_key.tag == _TAG + "merge":
                 for source in value.items("a merge"):
                     inherited = source._pairs(owner, kind, depth + 1) | inherited
-            elif (name := key.text("a key")) in own:
+            elif (name := key.text("a key").lower()) in own:
                 raise key.error(f"{quote(name)} is given twice; the first is on line {_line(own[name][0].raw)}")
             else:
                 own[name] = key, value
@@ -95,40 +101,48 @@ def _line(raw: yaml.Node) -> int:
 
 
 def read_yaml(path: Path) -> Node:
-    name = printable(str(path))
+    name, text = printable(str(path)), read_text(path)
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise SpecError(f"{name}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise SpecError(f"{name}: over the size limit of 1 MiB a file")
-    try:
-        _check_depth(name, data)
-        root = yaml.compose(data, Loader=_LOADER)
+        _check_limits(name, text)
+        root = yaml.compose(text, Loader=_LOADER)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         # The scanner reads ahead, and may reach a limit of its own before the events reach ours.
         if "nesting depth" in str(error.problem):
             raise _too_deep(name, line) from None
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        hint = " (indent with spaces, not tabs)" if re.search(rb"(?m)^ *\t", data) else ""
+        hint = " (indent with spaces, not tabs)" if "\t" in "".join(text.split("\n")[line - 1 : line]) else ""
         raise SpecError(f"{name}:{line}: not valid YAML: {printable(cause)}{hint}") from None
     except yaml.reader.ReaderError as error:
-        line = data.count(b"\n", 0, error.position) + 1
-        raise SpecError(f"{name}:{line}: not UTF-8 text: {error.reason}") from None
+        found = _CONTROL.search(text)
+        line, which = text.count("\n", 0, found.start() if found else 0) + 1, quote(found[0] if found else "")
+        raise SpecError(f"{name}:{line}: not plain text: {error.reason} ({which})") from None
     if root is None:
         raise SpecError(f'{name}:1: the spec is empty; it needs the key "kernels"')
     return Node(_File(name, {}), root)
 
 
-def _check_depth(name: str, data: bytes) -> None:
-    """Composing recurses, so depth is measured first on the flat stream of events."""
-    depth = 0
-    for event in yaml.parse(data, Loader=_LOADER):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise _too_deep(name, event.start_mark.line + 1 if event.start_mark else 1)
+def _check_limits(name: str, text: str) -> None:
+    """Composing recurses, and an alias can stand for any amount, so both are measured on the flat stream of events."""
+    values, sizes = 0, dict[str | None, int]()
+    # The anchor of each list and mapping that is open, and the count of values before it.
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, Loader=_LOADER):
+        if isinstance(event, yaml.ScalarEvent):
+            values += 1
+        elif isinstance(event, yaml.AliasEvent):
+            values += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = values - before
+        if values > MAX_VALUES or len(opened) > MAX_DEPTH:
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            if values <= MAX_VALUES:
+                raise _too_deep(name, line)
+            raise SpecError(f"{name}:{line}: over the limit of {MAX_VALUES:,} values a spec, with aliases written out")
 
 
 def _too_deep(name: str, line: int) -> SpecError:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from kernelforge.errors import quote
+from kernelforge.errors import SpecError, quote
 from kernelforge.keys import Options, Span, Variant
-from kernelforge.ops import known_ops
 from kernelforge.ops.declaration import Op
+from kernelforge.ops.plugins import available_ops, by_name, load_folder
 from kernelforge.signature import Dim
 from kernelforge.spec.model import Request, Spec, tuning_points
 from kernelforge.spec.nodes import Node, read_yaml
@@ -21,32 +21,55 @@ MAX_BUCKETS = 1_000_000
 MAX_SIZE = 1 << 40
 
 _KERNEL_KEYS = ("op", "dtypes", "shapes", "options", "strategies", "tune_at")
+_SHORT_DTYPES = {
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+    "float32": ("fp32", "f32", "float"),
+}
+_DTYPES = {
+    prefix + word: name for name, words in _SHORT_DTYPES.items() for word in (name, *words) for prefix in ("", "torch.")
+}
+#: Two dots, or a dash, which a word processor may have lengthened.
+_RANGE = re.compile(r"([0-9_]+) *(?:\.\.|[-\u2013\u2014]) *([0-9_]+)")
 
 
 def read_spec(path: Path) -> Spec:
     root = read_yaml(path)
-    fields = root.fields("a spec", "key", ("version", "name", "targets", "kernels"), required=["kernels"])
+    fields = root.fields("a spec", "key", ("version", "name", "targets", "plugins", "kernels"), required=["kernels"])
     if "version" in fields and (version := fields["version"].text("version", "a number")) != VERSION:
         raise fields["version"].error(f"this kernelforge reads specs of version {VERSION}, not {quote(version)}")
     name = fields["name"].text("name") if "name" in fields else path.stem
     targets = fields["targets"].names("kernelforge", "target", TARGETS) if "targets" in fields else ()
+    ops = _ops(fields.get("plugins"), path)
 
     requests: list[Request] = []
     buckets = 0
     for entry in fields["kernels"].items("kernels"):
-        for request in _requests(entry, MAX_VARIANTS - len(requests)):
+        for request in _requests(entry, ops, MAX_VARIANTS - len(requests)):
             requests.append(request)
             buckets += request.bucket_count
             if buckets > MAX_BUCKETS:
                 raise entry.error(f"over the limit of {MAX_BUCKETS:,} tuning points a spec; name fewer in tune_at")
-    return Spec(name, str(path), targets, tuple(sorted(set(requests))))
+    used = tuple(ops[op] for op in sorted({request.variant.op for request in requests}))
+    return Spec(name, str(path), targets, tuple(sorted(set(requests))), used)
 
 
-def _requests(entry: Node, room: int) -> Iterator[Request]:
+def _ops(plugins: Node | None, spec: Path) -> Mapping[str, Op]:
+    given: list[Op] = []
+    for item in plugins.items("plugins") if plugins else ():
+        folder = spec.resolve().parent / item.text("a plugin", "the path of a folder")
+        try:
+            given = list(by_name([*given, *load_folder(folder).values()]).values())
+        except SpecError as error:
+            raise item.error(str(error)) from None
+    return available_ops(given)
+
+
+def _requests(entry: Node, ops: Mapping[str, Op], room: int) -> Iterator[Request]:
     fields = entry.fields("a kernel entry", "key", _KERNEL_KEYS, required=("op", "dtypes", "shapes"))
-    for name in fields["op"].names("kernelforge", "op", known_ops()):
-        op = known_ops()[name]
-        dtypes = fields["dtypes"].names(name, "dtype", op.dtypes)
+    for name in fields["op"].names("kernelforge", "op", ops):
+        op = ops[name]
+        dtypes = fields["dtypes"].names(name, "dtype", op.dtypes, _DTYPES)
         options = _options(op, fields.get("options"))
         strategies = fields["strategies"].names(name, "strategy", op.strategies) if "strategies" in fields else ()
         tune_at = _tune_at(op, fields.get("tune_at"))
@@ -78,15 +101,15 @@ def _with_defaults(op: Op, given: Mapping[str, Span]) -> tuple[tuple[str, Span],
 
 def _options(op: Op, node: Node | None) -> list[Options]:
     given = node.fields(op.name, "option", op.options) if node else {}
-    values = [value.names(f"{op.name}'s {name}", "value", op.options[name]) for name, value in given.items()]
+    values = [value.names(f"{op.name}'s {name}", "value", op.options[name], _DTYPES) for name, value in given.items()]
     return [op.key_options(dict(zip(given, chosen, strict=True))) for chosen in itertools.product(*values)]
 
 
-def _tune_at(op: Op, node: Node | None) -> dict[str, tuple[int, ...]]:
+def _tune_at(op: Op, node: Node | None) -> dict[str, list[int]]:
     ranged = [dim.name for dim in op.dims if dim.ranged]
     given = node.fields(op.name, "ranged dimension", ranged) if node else {}
     return {
-        name: tuple(_size(item, name, item.text(name, "an integer"), "an integer") for item in value.items(name))
+        name: sorted({_size(item, name, item.text(name, "an integer"), "an integer") for item in value.items(name)})
         for name, value in given.items()
     }
 
@@ -96,10 +119,8 @@ def _spans(op: Op, dim: Dim, node: Node) -> list[Span]:
     spans: dict[Span, None] = {}
     for item in node.items(dim.name):
         text = item.text(dim.name, wanted)
-        lo, dots, hi = text.partition("..")
-        span = Span(
-            _size(item, dim.name, lo.strip(), wanted), _size(item, dim.name, hi.strip() if dots else lo, wanted)
-        )
+        ends = found.groups() if (found := _RANGE.fullmatch(text)) else (text, text)
+        span = Span(*(_size(item, dim.name, end, wanted) for end in ends))
         if span.lo > span.hi:
             raise item.error(f"the range {quote(text)} is reversed (did you mean {span.hi}..{span.lo}?)")
         if span.lo < span.hi and not dim.ranged:
@@ -110,7 +131,8 @@ def _spans(op: Op, dim: Dim, node: Node) -> list[Span]:
 
 def _size(node: Node, name: str, text: str, wanted: str) -> int:
     if not re.fullmatch(r"[0-9]+(_[0-9]+)*", text):
-        raise node.error(f"{name} must be {wanted}, not {quote(node.text(name))}")
+        hint = ", which YAML may read as a number in base 60" * bool(re.fullmatch(r"[0-9]+(:[0-9]+)+", text))
+        raise node.error(f"{name} must be {wanted}, not {quote(node.text(name))}{hint}")
     digits = text.replace("_", "")
     if not digits.strip("0"):
         raise node.error(f"{name} must be at least 1; an empty tensor needs no kernel")

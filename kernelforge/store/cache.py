@@ -2,29 +2,17 @@
 
 import contextlib
 import os
-import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kernelforge.errors import CacheError, quote
 from kernelforge.keys import Json
-from kernelforge.store import files
+from kernelforge.store import documents, files
+from kernelforge.store.documents import Generation
 from kernelforge.store.release import Library, Release
 
-FORMAT = 1
-_ID_DIGITS = 16
-_RELEASE_ID = re.compile(f"[0-9a-f]{{{_ID_DIGITS}}}")
-
-
-def check_format(path: Path, document: Json, supported: int) -> None:
-    found = document.get("format")
-    if not isinstance(found, int) or found < 1:
-        raise files.damaged(path, "it states no format version")
-    if found > supported:
-        raise CacheError(
-            f"{path} has format {found}, and this kernelforge reads up to format {supported}; upgrade kernelforge"
-        )
+_Read = TypeVar("_Read")
 
 
 class Object(NamedTuple):
@@ -39,41 +27,41 @@ class Cache:
         if path is None:
             path = os.environ.get("KERNELFORGE_CACHE") or _user_cache()
         self.path = Path(path).expanduser().absolute()
-        self.tuning = self.path / "tuning"
+        self.tuning, self.format_path = self.path / "tuning", self.path / documents.FORMAT_FILE
 
-    def check_format(self) -> None:
-        path = self.path / "format.json"
-        if os.path.exists(path):
-            check_format(path, files.decode(path, files.read(path)), FORMAT)
+    def check_format(self, *, required: bool = False) -> None:
+        if required or os.path.exists(self.format_path):
+            documents.check_format(self.format_path, files.decode(self.format_path, files.read(self.format_path)))
 
     def prepare(self) -> None:
         """Make the folder ready for writing."""
-        path = self.path / "format.json"
         try:
-            check_format(path, files.decode(path, files.read(path)), FORMAT)
+            self.check_format(required=True)
         except files.DamagedError:
-            files.write(path, files.encode({"format": FORMAT}))
+            files.write(self.format_path, documents.format_document())
 
-    # Objects. A damaged one counts as absent, so the next build replaces it.
+    # Objects. A damaged one counts as absent, so the next build that needs it replaces it.
+
+    def object_path(self, key: str) -> Path:
+        return self.path / "objects" / key
 
     def read_object(self, key: str) -> Object | None:
         try:
-            stated, _, body = files.read(self.path / "objects" / key).partition(b"\n")
+            header, _, binary = files.read_sealed(self.object_path(key)).partition(b"\n")
         except CacheError:
             return None
-        if stated != files.checksum(key.encode() + body).encode():
-            return None
-        header, _, binary = body.partition(b"\n")
         return Object(binary, files.decode(self.path, header)["kernels"])
 
     def write_object(self, key: str, item: Object) -> None:
-        body = files.encode({"kernels": item.kernels}) + item.binary
-        files.write(self.path / "objects" / key, files.checksum(key.encode() + body).encode() + b"\n" + body)
+        files.write_sealed(self.object_path(key), files.encode({"kernels": item.kernels}) + item.binary)
+
+    def candidates_path(self, name: str) -> Path:
+        return self.path / "candidates" / name
 
     # Libraries
 
     def library_path(self, library: Library) -> Path:
-        return self.path / "libraries" / library.filename
+        return self.path / documents.library_file(library)
 
     def read_library(self, library: Library) -> bytes:
         return files.read_checked(self.library_path(library), library.checksum)
@@ -88,69 +76,89 @@ class Cache:
 
     # Releases
 
+    def manifest_path(self, release_id: str) -> Path:
+        return self.path / documents.manifest_file(release_id)
+
+    def read_manifest(self, release_id: str) -> bytes:
+        return files.read_checked(self.manifest_path(release_id), release_id)
+
+    def read_release(self, release_id: str) -> Release:
+        path = self.manifest_path(release_id)
+        return documents.read_manifest(path, release_id, files.read(path))
+
+    def release(self, release_id: str | None) -> Release:
+        """The one that a user names, or else the current one."""
+        if release_id is None:
+            return self.current()
+        self.check_format()
+        if not (documents.RELEASE_ID.fullmatch(release_id) and os.path.exists(self.manifest_path(release_id))):
+            known = ", ".join(sorted(path.stem for path in (self.path / "releases").glob("*.json"))) or "none"
+            raise CacheError(f"the cache {self.path} has no release {quote(release_id)}; it has {known}")
+        return self.read_release(release_id)
+
+    def write_release(self, libraries: Iterable[Library]) -> Release:
+        """Store a manifest. This does not make it current."""
+        release, data = documents.write_manifest(libraries)
+        try:
+            self.read_manifest(release.id)
+        except CacheError:
+            files.write(self.manifest_path(release.id), data)
+        return release
+
+    # Generations
+
+    def generation_path(self, number: int, suffix: str = "json") -> Path:
+        return self.path / documents.generation_file(number, suffix)
+
     def generations(self) -> list[int]:
         """Their numbers, newest first."""
-        try:
-            names = os.listdir(self.path / "generations")
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError as error:
-            raise CacheError(f"cannot read {error.filename}: {error.strerror}") from None
-        return sorted((int(name[:-5]) for name in names if re.fullmatch(r"[0-9]{8,}\.json", name)), reverse=True)
+        return documents.generation_numbers(files.names_in(self.path / "generations"))
 
-    def current(self) -> Release:
+    def highest(self) -> int:
+        return max(self.generations(), default=0)
+
+    def generation(self, number: int) -> Generation:
+        path = self.generation_path(number)
+        return Generation.from_bytes(path, files.read(path))
+
+    def release_at(self, number: int) -> Release:
+        return self.read_release(self.generation(number).release)
+
+    def is_absent(self) -> bool:
+        """Whether nothing has been published here yet."""
         self.check_format()
-        if not (generations := self.generations()):
+        return not (self.generations() or os.path.isfile(self.path))
+
+    def current_number(self) -> int:
+        if not (highest := self.highest()):
             state = "holds no release" if os.path.exists(self.path) else "does not exist"
             raise CacheError(
                 f"the cache {self.path} {state}; run `kernelforge build`, or name another with KERNELFORGE_CACHE"
             )
-        return self.release_at(generations[0])
+        return highest
 
-    def release_at(self, generation: int) -> Release:
-        path = self._generation_path(generation)
-        document = files.decode(path, files.read(path))
-        check_format(path, document, FORMAT)
-        if not _RELEASE_ID.fullmatch(str(document.get("release"))):
-            raise files.damaged(path, "it names no release")
-        return self._read_release(document["release"])
-
-    def release(self, release_id: str) -> Release:
+    def current(self) -> Release:
         self.check_format()
-        if not (_RELEASE_ID.fullmatch(release_id) and os.path.exists(self._release_path(release_id))):
-            known = ", ".join(sorted(path.stem for path in (self.path / "releases").glob("*.json"))) or "none"
-            raise CacheError(f"the cache {self.path} has no release {quote(release_id)}; it has {known}")
-        return self._read_release(release_id)
+        return self.settled(lambda: self.release_at(self.current_number()))
 
-    def write_release(self, libraries: Iterable[Library]) -> Release:
-        """Store a manifest. Its id is the start of its checksum. This does not make it current."""
-        ordered = tuple(sorted(libraries, key=lambda library: (library.op, library.target)))
-        data = files.encode({"format": FORMAT, "libraries": [library.to_json() for library in ordered]})
-        release = Release(files.checksum(data)[:_ID_DIGITS], ordered)
-        try:
-            files.read_checked(self._release_path(release.id), release.id)
-        except CacheError:
-            files.write(self._release_path(release.id), data)
-        return release
+    def settled(self, read: Callable[[], _Read]) -> _Read:
+        """Read the current release. If another takes its place meanwhile, and `gc` removes it, read again."""
+        while True:
+            highest = self.highest()
+            try:
+                return read()
+            except files.DamagedError:
+                if self.highest() == highest:
+                    raise
 
-    def publish(self, release: Release, generation: int) -> bool:
-        """Make a release current as that generation. False means that another writer took the number first."""
-        return files.create(self._generation_path(generation), files.encode({"format": FORMAT, "release": release.id}))
+    def snapshot(self, release_id: str | None = None) -> tuple[Release, dict[str, bytes]]:
+        """A release with its libraries, by checksum."""
 
-    def _read_release(self, release_id: str) -> Release:
-        path = self._release_path(release_id)
-        document = files.decode(path, files.read_checked(path, release_id))
-        check_format(path, document, FORMAT)
-        try:
-            return Release(release_id, tuple(map(Library.from_json, document["libraries"])))
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise files.damaged(path, f"it is not a manifest ({error})") from None
+        def read() -> tuple[Release, dict[str, bytes]]:
+            release = self.release(release_id)
+            return release, {library.checksum: self.read_library(library) for library in release.libraries}
 
-    def _release_path(self, release_id: str) -> Path:
-        return self.path / "releases" / f"{release_id}.json"
-
-    def _generation_path(self, generation: int) -> Path:
-        return self.path / "generations" / f"{generation:08}.json"
+        return self.settled(read)
 
 
 def _user_cache() -> str:

@@ -12,6 +12,7 @@ from kernelforge.keys import Json
 
 #: What a half-written file's name starts with. Readers ignore these.
 STAGING_PREFIX = ".staging-"
+_ADVICE = "; `kernelforge build` repairs it, and so does a fresh copy"
 
 
 def checksum(data: bytes) -> str:
@@ -26,9 +27,23 @@ def encode(document: object) -> bytes:
 class DamagedError(CacheError):
     """The one kind of cache error that a build works around. A newer format or an unreadable file stops it."""
 
+    @property
+    def summary(self) -> str:
+        """Without the advice, for a file that no build would repair."""
+        return str(self).removesuffix(_ADVICE)
 
-def damaged(path: Path, why: str) -> DamagedError:
-    return DamagedError(f"{path} is damaged: {why}; `kernelforge build` repairs it")
+
+def damaged(where: object, why: str) -> DamagedError:
+    return DamagedError(f"{where} is damaged: {why}{_ADVICE}")
+
+
+def names_in(folder: Path) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise CacheError(f"cannot read {folder}: {error.strerror}") from None
 
 
 def read(path: Path) -> bytes:
@@ -40,21 +55,40 @@ def read(path: Path) -> bytes:
         raise CacheError(f"cannot read {path}: {error.strerror}") from None
 
 
-def read_checked(path: Path, expected: str) -> bytes:
-    """Read a file whose checksum starts with `expected`."""
-    data = read(path)
+def checked(where: object, data: bytes, expected: str) -> bytes:
+    """The data, if its checksum starts with `expected`."""
     if not checksum(data).startswith(expected):
-        raise damaged(path, "its checksum does not match")
+        raise damaged(where, "its checksum does not match")
     return data
 
 
-def decode(path: Path, data: bytes) -> Json:
+def read_checked(path: Path, expected: str) -> bytes:
+    return checked(path, read(path), expected)
+
+
+def _seal(path: Path, body: bytes) -> bytes:
+    return checksum(path.name.encode() + body).encode()
+
+
+def read_sealed(path: Path) -> bytes:
+    """Read a file that holds its own checksum, which covers its name too."""
+    stated, _, body = read(path).partition(b"\n")
+    if stated != _seal(path, body):
+        raise damaged(path, "its checksum does not match")
+    return body
+
+
+def write_sealed(path: Path, body: bytes) -> None:
+    write(path, _seal(path, body) + b"\n" + body)
+
+
+def decode(where: object, data: bytes) -> Json:
     try:
         document = json.loads(data)
-    except ValueError:
+    except (RecursionError, ValueError):
         document = None
     if not isinstance(document, dict):
-        raise damaged(path, "it is not a JSON object")
+        raise damaged(where, "it is not a JSON object")
     return document
 
 

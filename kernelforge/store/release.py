@@ -1,9 +1,16 @@
 """A release's manifest: its libraries, and what each one serves."""
 
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from kernelforge.keys import Config, Json, Span, Variant
 from kernelforge.signature import Signature
+from kernelforge.targets import best_target
+
+_WORD = re.compile(r"[A-Za-z0-9_]{1,40}")
+_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 class Choice(NamedTuple):
@@ -59,6 +66,17 @@ class Library(NamedTuple):
     checksum: str
     signature: Signature
     served: tuple[Served, ...]
+    #: The oldest glibc that loads it, and the major version of CUDA that a driver must support, if any.
+    glibc: tuple[int, int] = (0, 0)
+    cuda: int = 0
+    #: The keys of the objects that it was linked from.
+    objects: tuple[str, ...] = ()
+    #: The indices of the kernels that a call tries: for each bucket in turn, with each choice of implied options.
+    routes: Sequence[Sequence[int]] = ()
+    #: The parts of its key but for `served`, by name, so that a later build can say which of them changed.
+    parts: Mapping[str, str] = MappingProxyType({})
+    #: Where its op came from, unless that is built in.
+    plugin: str = ""
 
     @property
     def op(self) -> str:
@@ -70,16 +88,45 @@ class Library(NamedTuple):
 
     def to_json(self) -> Json:
         served = [item.to_json() for item in self.served]
-        return {**self._asdict(), "signature": self.signature.to_json(), "served": served}
+        data = {**self._asdict(), "signature": self.signature.to_json(), "served": served, "parts": dict(self.parts)}
+        return {name: value for name, value in data.items() if value or name != "plugin"}
 
     @staticmethod
-    def from_json(data: Json) -> "Library":
-        if not (data["target"] + data["checksum"]).replace("_", "").isalnum():
-            raise ValueError("a library's name is not plain")
-        signature, served = Signature.from_json(data["signature"]), tuple(map(Served.from_json, data["served"]))
-        return Library(data["target"], data["machine"], data["key"], data["checksum"], signature, served)
+    def all_from_json(entries: Iterable[Json]) -> tuple["Library", ...]:
+        """A manifest may come from anywhere, so all in it that goes into a path must be plain."""
+        libraries: list[Library] = []
+        previous: Json = {}
+        for data in entries:
+            names = [(_WORD, data["target"]), (_WORD, data["machine"]), (_DIGEST, data["checksum"])]
+            for pattern, name in (*names, *((_DIGEST, key) for key in data["objects"])):
+                if not pattern.fullmatch(name):
+                    raise ValueError(f"{name!r} is not a plain name")
+            # An op's libraries for several targets are neighbours.
+            is_known = data["signature"] == previous.get("signature")
+            fields: Json = {
+                name: data[name] if name != "plugin" else str(data.get(name, "")) for name in Library._fields
+            }
+            fields["signature"] = libraries[-1].signature if is_known else Signature.from_json(data["signature"])
+            fields["served"], fields["objects"] = tuple(map(Served.from_json, data["served"])), tuple(data["objects"])
+            major, minor = map(int, data["glibc"])
+            libraries.append(Library(**{**fields, "glibc": (major, minor), "cuda": int(data["cuda"])}))
+            previous = data
+        return tuple(libraries)
 
 
 class Release(NamedTuple):
     id: str
     libraries: tuple[Library, ...]
+
+    @property
+    def targets(self) -> list[str]:
+        return sorted({library.target for library in self.libraries})
+
+    def library_for(self, op: str, capability: tuple[int, int]) -> Library | None:
+        """The one that serves an op on a device."""
+        built = {library.target: library for library in self.libraries if library.op == op}
+        return built[target.name] if (target := best_target(capability, built)) else None
+
+
+#: What a cache that has never been built serves.
+NO_RELEASE = Release("", ())

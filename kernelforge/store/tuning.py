@@ -1,18 +1,22 @@
 """Tuning records: one sorted JSON file for each GPU model and op, with a record on each line."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from kernelforge.errors import CacheError
 from kernelforge.keys import Config, Json, Key
 from kernelforge.store import files
-from kernelforge.store.cache import check_format
+from kernelforge.store.documents import check_format
 
 FORMAT = 1
+#: An op's file, or one that a writer has claimed.
+_FILE = re.compile(r"(\w+)\.json(\.[0-9a-f]{16})?")
 
 
 class Timing(NamedTuple):
@@ -33,12 +37,25 @@ class Record(NamedTuple):
     #: A digest of the kernel source that was measured.
     source: str
     versions: dict[str, str]
-    #: Counts the times that this key was tuned, so that the later record wins a merge.
+    #: Counts the times that this key was tuned.
     revision: int = 1
+    #: In seconds since 1970. The later record wins a merge, and of two that do not say, the higher revision.
+    measured_at: int = 0
+    #: Why each config that was not timed was not.
+    rejected: Mapping[Config, str] = MappingProxyType({})
+    #: For each strategy, a digest of the configs that it had, and of a plugin's reference.
+    searched: Mapping[str, str] = MappingProxyType({})
 
     def to_json(self) -> Json:
         timings = [{**t.config.to_json(), "microseconds": t.microseconds, "error": t.error} for t in self.timings]
         rest = {"source": self.source, "versions": self.versions, "revision": self.revision}
+        rejected = [{**config.to_json(), "reason": reason} for config, reason in sorted(self.rejected.items())]
+        optional = {
+            "measured_at": self.measured_at,
+            "rejected": rejected,
+            "searched": dict(sorted(self.searched.items())),
+        }
+        rest |= {name: value for name, value in optional.items() if value}
         return {**self.key.to_json(), "strategies": self.strategies, "timings": timings, **rest}
 
     @staticmethod
@@ -47,8 +64,16 @@ class Record(NamedTuple):
         key = Key.from_json(data)
         if not all(isinstance(size, int) for _, size in key.dims):
             raise ValueError("a dimension is not an integer")
-        tried = tuple(data["strategies"])
-        return Record(gpu, target, key, tried, timings, data["source"], data["versions"], int(data["revision"]))
+        # These two name the record's file.
+        if not (key.op.isidentifier() and slug(gpu)):
+            raise ValueError("an op or a GPU has no plain name")
+        return Record(
+            *(gpu, target, key, tuple(data["strategies"]), timings, data["source"], data["versions"]),
+            revision=int(data["revision"]),
+            measured_at=int(data.get("measured_at", 0)),
+            rejected={Config.from_json(each): str(each["reason"]) for each in data.get("rejected", ())},
+            searched=dict(data.get("searched", {})),
+        )
 
 
 def slug(gpu: str) -> str:
@@ -58,19 +83,32 @@ def slug(gpu: str) -> str:
 def read_records(root: Path, op: str) -> list[Record]:
     """An op's records on every GPU model."""
     folders = sorted(path for path in root.glob("*") if path.is_dir())
-    return [record for folder in folders for record in _read_folder(folder, op)]
+    return [record for folder in folders for record in read_folder(folder, op)]
 
 
-def write_records(root: Path, records: Iterable[Record]) -> None:
+def write_records(root: Path, records: Iterable[Record]) -> list[Record]:
+    """Add new measurements of one op on one GPU model. They replace those of the same keys, whatever the clock says."""
+    records = list(records)
+    known = {record.key: record for record in read_folder(root / slug(records[0].gpu), records[0].key.op)}
+
+    def stamped(record: Record) -> Record:
+        earlier = known.get(record.key, record._replace(revision=0))
+        return record._replace(revision=earlier.revision + 1, measured_at=max(record.measured_at, earlier.measured_at))
+
+    merge_records(root, written := list(map(stamped, records)))
+    return written
+
+
+def merge_records(root: Path, records: list[Record]) -> int:
     """Add records of one op and GPU model, keeping all others, also those that another process adds meanwhile.
 
     A writer claims the file by renaming it, merges, and creates it again exclusively. Readers also read
-    claimed files, so nothing is hidden while that goes on, or lost if the writer dies.
+    claimed files, so nothing is hidden while that goes on, or lost if the writer dies. Returns how many were new.
     """
-    records = list(records)
     folder, op = root / slug(records[0].gpu), records[0].key.op
-    known = {record.key: record.revision for record in _read_folder(folder, op)}
-    records = [record._replace(revision=known.get(record.key, 0) + 1) for record in records]
+    known = {record.key: record for record in read_folder(folder, op)}
+    if not (new := sum(record != known.get(record.key) for record in latest([*records, *known.values()]))):
+        return 0
     path, done = folder / f"{op}.json", False
     while not done:
         try:
@@ -80,44 +118,78 @@ def write_records(root: Path, records: Iterable[Record]) -> None:
         except OSError as error:
             raise CacheError(f"cannot write {path}: {error.strerror}") from None
         claimed = [other for other in _files(folder, op) if other != path]
-        records = _latest([*records, *(record for other in claimed for record in _read_file(other) or ())])
-        done = files.create(path, _encode(records))
+        records = latest([*records, *(record for other in claimed for record in read_file(other) or ())])
+        done = files.create(path, encode(records))
     for other in claimed:
         other.unlink(missing_ok=True)
+    return new
 
 
-def _latest(records: Iterable[Record]) -> list[Record]:
-    by_key = {record.key: record for record in sorted(records, key=lambda record: (record.revision, record.timings))}
+def salvage(root: Path) -> Iterator[str]:
+    """Set each damaged file aside, keep the records on its whole lines, and say so."""
+    for path in record_files(root):
+        try:
+            read_file(path)
+        except files.DamagedError as damage:
+            data, records = files.read(path), []
+            head, *lines = data.splitlines() or [b""]
+            for line in lines:
+                with contextlib.suppress(files.DamagedError):
+                    records += decode(path, head + line.rstrip(b", ") + b"]}")
+            aside = path.with_name(f"{path.name}.damaged-{files.checksum(data)[:8]}")
+            files.write(aside, data)
+            if records:
+                files.write(path, encode(latest(records)))
+            else:
+                path.unlink(missing_ok=True)
+            yield f"{damage.summary}; kept {len(records):,} of its records, and a copy of it as {aside.name}"
+
+
+def latest(records: Iterable[Record]) -> list[Record]:
+    """One for each key, whatever their order."""
+
+    def rank(record: Record) -> tuple[object, ...]:
+        return record.measured_at, record.revision, record.timings, record.source, sorted(record.rejected.items())
+
+    by_key = {record.key: record for record in sorted(records, key=rank)}
     return [by_key[key] for key in sorted(by_key)]
 
 
-def _encode(records: list[Record]) -> bytes:
+def encode(records: list[Record]) -> bytes:
     head = json.dumps({"format": FORMAT, "gpu": records[0].gpu, "target": records[0].target})[:-1]
     lines = ",\n".join(json.dumps(record.to_json()) for record in records)
     return f'{head}, "records": [\n{lines}\n]}}\n'.encode()
 
 
+def decode(where: object, data: bytes) -> list[Record]:
+    document = files.decode(where, data)
+    check_format(where, document, FORMAT)
+    try:
+        return [Record.from_json(document["gpu"], document["target"], each) for each in document["records"]]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise files.damaged(where, "it is not a file of tuning records") from None
+
+
+def record_files(root: Path, depth: int = 2) -> list[Path]:
+    return sorted(path for path in root.glob("/".join("*" * depth)) if _FILE.fullmatch(path.name))
+
+
 def _files(folder: Path, op: str) -> list[Path]:
-    """An op's file, and those that writers have claimed."""
-    return sorted(path for path in folder.glob("*") if re.fullmatch(rf"{op}\.json(\.[0-9a-f]{{16}})?", path.name))
+    return sorted(path for path in folder.glob("*") if (found := _FILE.fullmatch(path.name)) and found[1] == op)
 
 
-def _read_folder(folder: Path, op: str) -> list[Record]:
+def read_folder(folder: Path, op: str) -> list[Record]:
     while True:
-        found = [_read_file(path) for path in _files(folder, op)]
+        found = [read_file(path) for path in _files(folder, op)]
         if None not in found:
-            return _latest(record for records in found for record in records or ())
+            return latest(record for records in found for record in records or ())
 
 
-def _read_file(path: Path) -> list[Record] | None:
+def read_file(path: Path) -> list[Record] | None:
     """None means that a writer has just moved the file."""
     try:
-        document = json.loads(path.read_bytes())
-        check_format(path, document, FORMAT)
-        return [Record.from_json(document["gpu"], document["target"], data) for data in document["records"]]
+        return decode(path, path.read_bytes())
     except OSError as error:
         if isinstance(error, FileNotFoundError) and not path.is_symlink():
             return None
         raise CacheError(f"cannot read {path}: {error.strerror}") from None
-    except (files.DamagedError, AttributeError, KeyError, TypeError, ValueError):
-        raise CacheError(f"{path} is damaged: it is not a file of tuning records; restore it, or delete it") from None

@@ -8,9 +8,7 @@ import torch
 from kernelforge.keys import Key
 from kernelforge.ops.declaration import Op
 from kernelforge.ops.reference import ARITHMETIC_SLACK, Inputs
-from kernelforge.runtime.arguments import allocate
 from kernelforge.signature import ITEM_BYTES
-from kernelforge.tuner.trials import Launch
 
 # Outputs are compared in pieces of this many elements, which keeps the temporaries small.
 _PIECE = 1 << 22
@@ -47,13 +45,16 @@ def compare(name: str, got: torch.Tensor, want: torch.Tensor, slack: float = ARI
     """The largest error as a share of the tolerance: one unit in the last place, and the arithmetic's slack."""
     if not got.numel():
         return 0
-    limits = torch.finfo(got.dtype)
-    floor = slack * float(want.norm()) / want.numel() ** 0.5 + limits.smallest_normal * limits.eps
+    # Integers must be equal.
+    eps, floor = 0.0, 0.5
+    if got.is_floating_point():
+        eps, tiny = torch.finfo(got.dtype).eps, torch.finfo(got.dtype).smallest_normal
+        floor = slack * float(want.norm()) / want.numel() ** 0.5 + tiny * eps
 
     def shares() -> Iterator[torch.Tensor]:
         for ours, exact in zip(got.flatten().split(_PIECE), want.flatten().split(_PIECE), strict=True):
-            exact = exact.double()
-            yield (ours - exact).abs_().div_(exact.abs().mul_(limits.eps).add_(floor))
+            exact = exact.double() if eps else exact
+            yield (ours - exact).double().abs_().div_(exact.double().abs().mul_(eps).add_(floor))
 
     if (worst := float(torch.stack([share.max() for share in shares()]).max())) <= 1:
         return worst
@@ -68,20 +69,3 @@ def compare(name: str, got: torch.Tensor, want: torch.Tensor, slack: float = ARI
 def memory_needed(op: Op, key: Key) -> int:
     """The bytes that a case takes at its peak: its tensors, them again in float64, and the reference's temporaries."""
     return (op.bytes_moved(key) + op.untouched_bytes(key)) * (1 + 16 // ITEM_BYTES[key.dtype])
-
-
-class Case:
-    """An op's inputs at one key, and what must come of them."""
-
-    def __init__(self, op: Op, key: Key, device: torch.device) -> None:
-        self._op, self._key = op, key
-        self._inputs = op.reference().inputs(key, torch.Generator(device).manual_seed(0))
-        self._wanted = in_float64(op, self._inputs, **op.signature.settings(key))
-
-    def check(self, launch: Launch) -> float:
-        """Outputs start as NaN, so that an element which is never written cannot pass."""
-        op, inputs = self._op, with_copies(self._op, self._inputs)
-        outputs = [output.fill_(torch.nan) for output in allocate(op.signature, self._key, inputs)]
-        launch(inputs, outputs)
-        named = zip(op.signature.results, results(op, outputs, inputs), self._wanted, strict=True)
-        return max(compare(*each, op.reference().slack(self._key)) for each in named)

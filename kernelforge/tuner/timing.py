@@ -1,44 +1,26 @@
-"""Timing rivals side by side, in rounds that each run them all."""
+"""Timing calls on a device."""
 
 import collections
+import functools
 import itertools
 import math
-import random
-import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
 
 import torch
 
 from kernelforge.keys import Key
 from kernelforge.ops.declaration import Op
 from kernelforge.ops.reference import Inputs, Workload
+from kernelforge.tuner.race import Name, Sample, medians
 
-Name = TypeVar("Name")
 #: Makes one call on the set of tensors with that index, and returns any that it allocates.
 Rival = Callable[[int], object]
-#: Returns the microseconds of one call.
-Sample = Callable[[], float]
 
 _L2_MULTIPLE = 4
 _MOST_SETS = 256
 _BYTES_A_REPLAY = 3 << 30
 _CPU_SAMPLE_SECONDS = 0.002
-
-
-def medians(samples: Mapping[Name, Sample], rounds: int) -> dict[Name, float]:
-    """Each order is followed by its reverse, then by a new one: a chip at its power limit favours some neighbours."""
-    taken: dict[Name, list[float]] = {name: [] for name in samples}
-    order, chance = list(samples), random.Random(0)
-    for number in range(rounds):
-        for name in order:
-            taken[name].append(samples[name]())
-        if number % 2:
-            chance.shuffle(order)
-        else:
-            order.reverse()
-    return {name: statistics.median(values) for name, values in taken.items()}
 
 
 def workload_name(op: Op, wanted: str | None) -> str | None:
@@ -74,10 +56,15 @@ class Stopwatch:
 
     def measure(self, rivals: Mapping[Name, Rival], rounds: int) -> dict[Name, float]:
         """Each rival's median microseconds a call."""
-        if self._device.type != "cuda":
-            return medians({name: _on_cpu(rival) for name, rival in rivals.items()}, min(rounds, 3))
-        filler = torch.zeros(_L2_MULTIPLE * self._l2_bytes // 4, device=self._device)
-        return medians({name: self._in_graph(rival, filler) for name, rival in rivals.items()}, rounds)
+        samples = {name: self.sampler(rival) for name, rival in rivals.items()}
+        return medians(samples, rounds if self._device.type == "cuda" else min(rounds, 3))
+
+    def sampler(self, rival: Rival) -> Sample:
+        return self._in_graph(rival, self._filler) if self._device.type == "cuda" else _on_cpu(rival)
+
+    @functools.cached_property
+    def _filler(self) -> torch.Tensor:
+        return torch.zeros(_L2_MULTIPLE * self._l2_bytes // 4, device=self._device)
 
     def _in_graph(self, rival: Rival, filler: torch.Tensor) -> Sample:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()

@@ -9,6 +9,7 @@ from kernelforge.compiler.build import Builder
 from kernelforge.compiler.link import LinkPlan
 from kernelforge.compiler.objects import plan_objects
 from kernelforge.errors import LaunchError
+from kernelforge.keys import Key
 from kernelforge.ops.declaration import Kernel, Op
 from kernelforge.runtime.native import PDL, Native, map_library, pinned, selecting
 from kernelforge.targets import Target
@@ -25,15 +26,22 @@ class Trials(NamedTuple):
     indices: Mapping[Kernel, int]
 
     def launcher(self, kernel: Kernel, *, pdl: bool = True) -> Launch:
-        selector = self.op.signature.selector(kernel.family.options)
-        mode = pinned(self.indices[kernel]) | selecting(selector) | (PDL if pdl else 0)
-        numbers = [*[None] * len(self.op.scalars), *map(kernel.family.size, self.op.signature.sizes)]
+        call = native_caller(self.op, self.native, kernel.family, self.indices[kernel], pdl=pdl)
 
         def launch(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
-            if failure := self.native.call(mode, *inputs, *outputs, *numbers):
+            if failure := call(*inputs, *outputs):
                 raise LaunchError(f"{kernel} did not run: {failure}")
 
         return launch
+
+
+def native_caller(
+    op: Op, native: Native, key: Key, kernel: int | None, *, pdl: bool = True
+) -> Callable[..., str | None]:
+    """Takes the inputs and outputs, and returns the library's answer. With no kernel's index, the library picks one."""
+    mode = selecting(op.signature.selector(key.options)) | (0 if kernel is None else pinned(kernel)) | PDL * pdl
+    numbers = [*map(op.signature.numbers.get, op.scalars), *map(key.size, op.signature.sizes)]
+    return lambda *tensors: native.call(mode, *tensors, *numbers)
 
 
 def build_trials(builder: Builder, target: Target, kernels: Mapping[Op, Iterable[Kernel]]) -> dict[Op, Trials]:

@@ -1,5 +1,6 @@
 """The launcher of sm_90a libraries, against a stand-in for the driver."""
 
+import collections
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,11 +10,12 @@ import tvm_ffi
 
 from kernelforge import CacheError, LaunchError
 from kernelforge.ops import known_ops
+from kernelforge.runtime import dispatch
 from kernelforge.runtime.dispatch import Dispatcher
+from kernelforge.runtime.misses import Misses
 from kernelforge.runtime.native import DRY_RUN, PDL, selecting
 from kernelforge.store.cache import Cache
 from tests.helpers import add_entry, build, write_spec
-from tests.sample_ops.op import OPS as SAMPLE_OPS
 from tests.stand_in.driver import Driver, compile_driver, on_gpu
 
 WAITS = {"right": 32, "waits_late": 64, "waits_in_a_branch": 96, "prefetches": 128, "prefetches_indirectly": 160}
@@ -32,10 +34,7 @@ def built(tmp_path_factory):
         "op: widen, dtypes: float16, shapes: {rows: 1..1000, cols: 64}",
         *(f"op: twice, dtypes: float32, strategies: {s}, shapes: {{rows: 1, cols: {n}}}" for s, n in WAITS.items()),
     ]
-    with pytest.MonkeyPatch.context() as patch:
-        for op in SAMPLE_OPS:
-            patch.setitem(known_ops(), op.name, op)
-        build(folder, write_spec(folder, "launches", *entries), target="sm_90a")
+    build(folder, write_spec(folder, "launches", *entries, plugin="samples"), target="sm_90a")
     cache = Cache(folder)
     binaries = {library.op: cache.read_library(library) for library in cache.current().libraries}
     return cache.current(), binaries, compile_driver(folder)
@@ -193,9 +192,45 @@ def test_a_new_thread_has_its_device_made_current(call, driver):
     assert driver.launches[0]["context"] == 100
 
 
+def test_threads_on_several_devices_each_use_that_devices_stream_and_load_once(call, driver):
+    def work(thread):
+        device = thread % 4
+        driver.library.set_context(100)
+        with (
+            tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 0), 1),
+            tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", device), 1000 * thread + 100 + device),
+        ):
+            assert not any(call("add", *halves(1), device=device) for _ in range(20))
+        return driver.library.get_context()
+
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(work, range(8))) == {100}
+    launches = collections.Counter((launch["stream"], launch["context"]) for launch in driver.launches)
+    assert launches == {(1000 * thread + 100 + thread % 4, 100 + thread % 4): 20 for thread in range(8)}
+    assert sorted(load["context"] for load in driver.calls("cuModuleLoadData")) == [100, 101, 102, 103]
+
+
+def test_each_gpu_of_a_mixed_machine_is_judged_before_its_first_launch(built, driver, monkeypatch):
+    release, binaries, _ = built
+    monkeypatch.setattr(dispatch, "capability_of", lambda device: [(9, 0), (8, 0), (7, 5)][device.index])
+    monkeypatch.setattr(dispatch, "map_library", lambda name, binary: driver.attach(binary))
+    by_checksum = {library.checksum: binaries[library.op] for library in release.libraries}
+    dispatcher = Dispatcher(known_ops()["add"].signature, release, by_checksum, Misses(fallback=True))
+    for index, found in (
+        (1, r"sm_80; run `kernelforge build --target sm_80`"),
+        (2, "sm_75; kernelforge has no target"),
+    ):
+        with pytest.raises(CacheError, match=f"built for sm_90a, but cuda:{index} is {found}"):
+            dispatcher.entries[torch.device("cuda", index)]
+    driver.set("version", 12040)
+    with pytest.raises(CacheError, match=r"built with CUDA 13, and this driver supports up to CUDA 12\.4"):
+        dispatcher.preload(torch.device("cuda", 0))
+    assert driver.calls() == []
+
+
 def raise_for(built, failure):
     a, b, y = halves(1)
-    Dispatcher(known_ops()["add"].signature, built[0], {}).fail(failure, {"a": a, "b": b}, [y])
+    Dispatcher(known_ops()["add"].signature, built[0], {}, Misses()).fail(failure, {"a": a, "b": b}, [y])
 
 
 @pytest.mark.parametrize(

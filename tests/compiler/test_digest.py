@@ -19,7 +19,7 @@ def object_keys():
     keys = {}
     for name, variant in sorted({variant.op: variant for variant in VARIANTS}.items()):
         op = known_ops()[name]
-        kernel = Kernel(op.signature.family(variant.lowest), op.default(variant.lowest, CPU), CPU)
+        kernel = Kernel(op.signature.family(variant.lowest), op.untuned(variant.lowest, CPU), CPU)
         keys[name] = plan_objects(op, [[kernel]])[0].key
     return keys
 
@@ -46,7 +46,7 @@ def test_an_edit_in_a_copy_of_the_source_changes_only_the_keys_it_shapes(tmp_pat
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("CPU_FLAGS", ("-O0",)), ("_version", lambda tool: "99"), ("package_version", lambda *_: "99")],
+    [("CPU_FLAGS", ("-O0",)), ("version_of", lambda tool: "99"), ("package_version", lambda *_: "99")],
     ids=["flags", "compiler", "tilelang"],
 )
 def test_flags_and_tools_are_part_of_a_key(monkeypatch, name, value):

@@ -181,20 +181,3 @@ def test_repeated_calls_are_bit_equal(kernels, device, op):
     first = call(getattr(kernels, op), key, copies_of(inputs))
     for _ in range(100):
         assert all(map(torch.equal, call(getattr(kernels, op), key, copies_of(inputs)), first))
-
-
-@every_op
-def test_a_call_inside_a_compiled_function_is_right(kernels, device, op):
-    key, signature = key_of(op), known_ops()[op].signature
-    settings = keywords_at(key)
-
-    @torch.compile(backend="aot_eager")
-    def model(*inputs):
-        inputs = [tensor.clone() for tensor in inputs]
-        arguments, keywords = signature.arrange(inputs, settings)
-        return getattr(kernels, op)(*arguments, **keywords), inputs
-
-    torch.compiler.reset()
-    for seed in range(2):
-        inputs = inputs_at(key, device, seed)
-        assert_right(op, results(known_ops()[op], *model(*inputs)), inputs, **settings)

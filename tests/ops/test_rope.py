@@ -1,5 +1,3 @@
-import inspect
-
 import pytest
 import torch
 
@@ -29,13 +27,6 @@ def angles_at(positions, rotary_dim):
 
 def halves(device, *shape):
     return torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(shape[-1])).bfloat16()
-
-
-def test_the_calls_take_the_documented_arguments(kernels):
-    assert str(inspect.signature(kernels.rope)) == "(x, table, *, is_neox=True, out=None)"
-    assert (
-        str(inspect.signature(kernels.rotary_embedding)) == "(positions, query, key, head_size, cos_sin_cache, is_neox)"
-    )
 
 
 @both_pairings

@@ -1,4 +1,3 @@
-import inspect
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -104,9 +103,10 @@ def test_a_built_in_op_that_was_not_built_is_a_miss(cache, tmp_path):
     assert not kernels.supports("no_such_op")
 
 
-def test_a_cache_for_another_device_says_what_was_built_and_what_was_found(cache, tmp_path, monkeypatch):
+@pytest.mark.parametrize("on_miss", ["raise", "fallback"])
+def test_a_cache_for_another_device_says_what_was_built_and_what_was_found(cache, tmp_path, monkeypatch, on_miss):
     build(cache, write_spec(tmp_path, "model", add_entry()), target="sm_90a")
-    kernels, a = kernelforge.load(cache), torch.zeros(2, 8)
+    kernels, a = kernelforge.load(cache, on_miss=on_miss), torch.zeros(2, 8)
     for action in (lambda: kernels.add(a, a), lambda: kernels.preload("cpu")):
         with pytest.raises(CacheError, match=r"built for sm_90a, but the tensors are on the cpu; .* --target cpu"):
             action()
@@ -116,16 +116,30 @@ def test_a_cache_for_another_device_says_what_was_built_and_what_was_found(cache
         kernels.preload("cuda:0")
 
 
+def test_an_op_that_was_built_for_other_targets_alone_names_them(cache, tmp_path):
+    build(cache, write_spec(tmp_path, "gpu", add_entry()), target="sm_90a")
+    build(cache, write_spec(tmp_path, "laptop", add_entry().replace("add", "sub")))
+    with pytest.raises(KernelMissError, match="no add kernels for cpu; it has them for sm_90a"):
+        kernelforge.load(cache).add(torch.ones(2, 8), torch.ones(2, 8))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "problem"),
+    [({"on_miss": "torch"}, "on_miss must be"), *(({"miss_log": bad}, "miss_log must be") for bad in (2, "", "a\0"))],
+)
+def test_load_names_a_bad_argument(cache_for, keywords, problem):
+    with pytest.raises(ArgumentError, match=f"^load: {problem}"):
+        kernelforge.load(cache_for("cpu"), **keywords)
+
+
 @pytest.mark.parametrize("bad", ["gpu", "meta", "cuda:99", 99, -1, None])
 def test_preload_names_a_bad_device(cache_for, bad):
     with pytest.raises(ArgumentError, match=r"^preload: "):
         kernelforge.load(cache_for("cpu")).preload(bad)
 
 
-def test_ops_take_the_documented_arguments(kernels, device):
+def test_tensors_may_be_passed_by_name(kernels, device):
     kernels.preload(device)
-    assert str(inspect.signature(kernels.add)) == "(a, b, *, out=None)"
-    assert str(inspect.signature(kernels.gla_decode)) == "(q, k, v, gk, state, *, scale=None)"
     a = torch.randn(2, 64, device=device)
     assert torch.equal(kernels.add(b=a, a=a), a + a)
 
@@ -139,3 +153,44 @@ def test_threads_share_a_release_from_its_first_call(device, target, cache_for):
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(work, range(1, 33)))
+
+
+def test_a_fork_while_other_threads_miss_leaves_the_child_able_to_call(cache_for, tmp_path):
+    program = """
+        import os, signal, sys, threading, warnings, torch, kernelforge
+        warnings.simplefilter("ignore")
+        torch.set_num_threads(1)
+        kernels = kernelforge.load(sys.argv[1], on_miss="fallback", miss_log=sys.argv[2])
+        missed, served = torch.ones(99, 64), torch.ones(2, 64)
+        kernels.add(missed, missed)
+
+        def keep_missing(rows):
+            while True:
+                rows += 2
+                kernels.add(*[served[:1].expand(rows, 64)] * 2)
+
+        for rows in (100, 101):
+            threading.Thread(target=keep_missing, args=[rows], daemon=True).start()
+        for _ in range(20):
+            if not os.fork():
+                signal.alarm(30)
+                os._exit(int(kernels.add(missed, missed)[0, 0] + kernels.mul(served, served)[0, 0]))
+            print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+        os._exit(0)
+    """
+    assert python(program, cache_for("cpu"), tmp_path / "log").split() == ["3"] * 20
+
+
+def test_a_python_without_memfd_create_serves_and_a_lack_of_descriptors_is_named(seeded):
+    program = """
+        import os, resource, sys, torch, kernelforge
+        from kernelforge.runtime.native import map_library
+        vars(os).pop("memfd_create", None)
+        print(float(kernelforge.load(sys.argv[1]).add(*torch.ones(2, 1, 100)).mean()))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+        try:
+            map_library("more", b"")
+        except kernelforge.CacheError as error:
+            print(error)
+    """
+    assert python(program, seeded) == "2.0\ncannot load more on this machine: [Errno 24] Too many open files\n"

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kernelforge
-from kernelforge import ArgumentError
+from kernelforge import ArgumentError, KernelMissError
 from kernelforge.ops import known_ops
 from tests.helpers import (
     OPS,
@@ -19,7 +19,6 @@ from tests.helpers import (
     python,
     write_spec,
 )
-from tests.sample_ops.op import OPS as SAMPLE_OPS
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
 KEYS = list(map(key_of, OPS))
@@ -60,12 +59,12 @@ def test_a_call_follows_a_slow_producer_on_a_side_stream(kernels, device, key):
 
 
 @pytest.mark.parametrize("in_graph", [False, True], ids=["eager", "graph"])
-def test_a_pdl_kernel_reads_what_a_slow_producer_wrote(sample_ops, device, target, cache, tmp_path, in_graph):
+def test_a_pdl_kernel_reads_what_a_slow_producer_wrote(device, target, cache, tmp_path, in_graph):
     """The producer lets the next kernel start at once, and writes milliseconds later."""
     producer = "op: twice, dtypes: float32, strategies: slow, shapes: {rows: 64, cols: 64}"
     gla = "op: gla_decode, dtypes: float32, shapes: {batch: 1, heads: 1, dim_k: 64, dim_v: 64}"
     gemm = "op: grouped_gemm, dtypes: bfloat16, shapes: {rows: 64, groups: 1, n: 64, k: 128}"
-    build(cache, write_spec(tmp_path, "pdl", producer, add_entry(64, 64), gla, gemm), target=target)
+    build(cache, write_spec(tmp_path, "pdl", producer, add_entry(64, 64), gla, gemm, plugin="samples"), target=target)
     kernels = kernelforge.load(cache)
     kernels.preload()
     # Both halves of each element of x are finite as bfloat16.
@@ -92,10 +91,8 @@ def test_a_pdl_kernel_reads_what_a_slow_producer_wrote(sample_ops, device, targe
 def slow_copy(target, tmp_path_factory):
     """Takes stale and fresh values. Returns a launch that is slow to replace one by the other, and its tensor."""
     folder = tmp_path_factory.mktemp("late_copy")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(known_ops(), "late_copy", SAMPLE_OPS[-1])
-        entry = "op: late_copy, dtypes: int32, shapes: {rows: 1..9999, cols: 1024}, tune_at: {rows: 9999}"
-        build(folder, write_spec(folder, "late", entry), target=target)
+    entry = "op: late_copy, dtypes: int32, shapes: {rows: 1..9999, cols: 1024}, tune_at: {rows: 9999}"
+    build(folder, write_spec(folder, "late", entry, plugin="samples"), target=target)
     late_copy = kernelforge.load(folder).late_copy
 
     def prepare(stale, fresh):
@@ -121,8 +118,10 @@ def test_every_input_may_come_from_a_slow_pdl_producer(kernels, slow_copy, devic
         assert_right(key.op, result, wanted, **keywords_at(key))
 
 
-def test_tma_descriptors_clusters_and_the_multiprocessor_count(sample_ops, device, target, cache, tmp_path):
-    spec = write_spec(tmp_path, "tma", "op: widen, dtypes: float16, shapes: {rows: 1..1000, cols: 64}")
+def test_tma_descriptors_clusters_and_the_multiprocessor_count(device, target, cache, tmp_path):
+    spec = write_spec(
+        tmp_path, "tma", "op: widen, dtypes: float16, shapes: {rows: 1..1000, cols: 64}", plugin="samples"
+    )
     build(cache, spec, target=target)
     kernels = kernelforge.load(cache)
     buffer = torch.randn(1000, 128, dtype=torch.float16, device=device)
@@ -134,11 +133,43 @@ def test_tma_descriptors_clusters_and_the_multiprocessor_count(sample_ops, devic
         kernels.widen(buffer[:, 1:65])
 
 
+@pytest.mark.parametrize("key", KEYS, ids=OPS)
+def test_a_call_returns_while_the_gpu_is_still_busy(kernels, device, key):
+    inputs, done = inputs_at(key, device), torch.cuda.Event()
+    call(getattr(kernels, key.op), key, inputs)
+    torch.cuda._sleep(500_000_000)
+    done.record()
+    call(getattr(kernels, key.op), key, inputs)
+    assert not done.query()
+
+
+@pytest.mark.filterwarnings("ignore::kernelforge.FallbackWarning")
+@pytest.mark.parametrize("key", KEYS, ids=OPS)
+def test_a_fallback_is_captured_unless_it_would_synchronise(device, cache, key):
+    op = getattr(kernelforge.load(cache, on_miss="fallback"), key.op)
+    inputs, fresh, graph = inputs_at(key, device), inputs_at(key, device, seed=1), torch.cuda.CUDAGraph()
+    if known_ops()[key.op].reference().synchronises:
+        with torch.cuda.graph(graph):
+            with pytest.raises(KernelMissError, match="no fallback: its reference waits for the GPU"):
+                call(op, key, inputs)
+            # The capture is still sound.
+            doubled = inputs[0] * 2
+        graph.replay()
+        assert torch.equal(doubled, inputs[0] * 2)
+        return
+    with torch.cuda.graph(graph):
+        result = call(op, key, inputs)
+    for tensor, values in zip(inputs, fresh, strict=True):
+        tensor.copy_(values)
+    graph.replay()
+    assert_right(key.op, result, fresh, **keywords_at(key))
+
+
 def test_a_child_forked_after_load_can_use_the_gpu(device, target, cache_for):
     program = """
         import os, sys, torch, kernelforge
-        kernels = kernelforge.load(sys.argv[1])
-        kernels.add
+        kernels = kernelforge.load(sys.argv[1], on_miss="fallback")
+        kernels.add, kernels.misses()
         if not os.fork():
             torch.cuda.set_device(0)
             a = torch.ones(3, 64, device="cuda")

@@ -1,6 +1,7 @@
 /* A stand-in for the CUDA driver that runs nothing and records each call as a line of JSON.
    It is compiled against NVIDIA's own header, so it also checks the launcher's statement of the ABI. */
 #include <cuda.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,6 +11,7 @@ char failing[64];      /* the function that fails */
 int argument_count;    /* how many of a launch's arguments to record */
 char journal[1 << 20];
 
+static pthread_mutex_t noting = PTHREAD_MUTEX_INITIALIZER;
 static __thread CUcontext contexts[8];
 static __thread int depth;
 
@@ -23,8 +25,9 @@ static void note(const char *format, ...) {
 
 #define BEGIN                                                       \
   if (!strcmp(failing, __func__)) return CUDA_ERROR_OUT_OF_MEMORY; \
+  pthread_mutex_lock(&noting);                                     \
   note("{\"call\": \"%s\", \"context\": %ld", __func__, (long)contexts[depth])
-#define END return note("}\n"), CUDA_SUCCESS
+#define END return note("}\n"), pthread_mutex_unlock(&noting), CUDA_SUCCESS
 #define LIST(name, values, count)                                                  \
   note(", \"%s\": [", name);                                                       \
   for (int i = 0; i < (int)(count); i++) note("%s%lu", i ? ", " : "", (unsigned long)(values)[i]); \

@@ -1,9 +1,7 @@
 """Ops for tests. `twice` has a strategy for each way to be wrong, `widen` uses TMA and clusters, and
 `late_copy` lets the next kernel start long before it writes."""
 
-from kernelforge.keys import Config
-from kernelforge.ops.declaration import Op
-from kernelforge.signature import Dim, Tensor
+from kernelforge.plugin import Config, Dim, Op, Tensor
 
 TWICE = (
     "right",
@@ -27,7 +25,6 @@ def declare(name, strategies, x_dtype, y_dtype="float32"):
     return Op(
         name=name,
         summary="An op for tests.",
-        package=__package__,
         dims=(Dim("rows", ranged=True), Dim("cols")),
         dtypes=(x_dtype,),
         inputs=("x",),
@@ -36,8 +33,6 @@ def declare(name, strategies, x_dtype, y_dtype="float32"):
         tensors=lambda dtype, _: {"x": Tensor(dtype, ("rows", "cols")), "y": Tensor(y_dtype, ("rows", "cols"))},
         strategies=tuple(strategies),
         configs=lambda family, target: configs,
-        default=lambda key, target: configs[0],
-        view_configs=lambda family, target: [],
         flops=lambda key: key.size("rows") * key.size("cols"),
     )
 

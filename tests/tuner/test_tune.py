@@ -2,8 +2,13 @@ import pytest
 import torch
 
 import kernelforge
+from kernelforge import BuildError
+from kernelforge.keys import Key
+from kernelforge.ops import known_ops
 from kernelforge.store.tuning import read_records
+from kernelforge.targets import CPU
 from kernelforge.tuner.check import WrongResultError, compare
+from kernelforge.tuner.device import find_device
 from tests.helpers import add_entry, cli, cli_json, write_spec
 
 GLA = "op: gla_decode, dtypes: bfloat16, shapes: {batch: 1..2, heads: 2, dim_k: 16, dim_v: 64}"
@@ -38,9 +43,9 @@ def test_tune_records_winners_builds_them_and_repeats_nothing(device, target, ca
     assert all(point["measured"] for point in cli_json(*tune, "--force")["points"])
 
 
-def test_a_config_that_is_wrong_at_either_end_is_rejected(sample_ops, device, target, cache, tmp_path):
+def test_a_config_that_is_wrong_at_either_end_is_rejected(device, target, cache, tmp_path):
     """One skips a row in 1,000. The other is right at the tuning point, and wrong at the bucket's low end."""
-    spec = write_spec(tmp_path, "model", twice("[right, skips_a_row, wrong_on_odd_rows]", "3..2000"))
+    spec = write_spec(tmp_path, "model", twice("[right, skips_a_row, wrong_on_odd_rows]", "3..2000"), plugin="samples")
     (point,) = cli_json("tune", spec, "--target", target, "--cache", cache)["points"]
     assert [timing["strategy"] for timing in point["timings"]] == ["right"]
     reasons = {item["strategy"]: item["reason"] for item in point["rejected"]}
@@ -51,8 +56,8 @@ def test_a_config_that_is_wrong_at_either_end_is_rejected(sample_ops, device, ta
 
 
 @pytest.mark.parametrize("command", ["tune", "bench"])
-def test_nothing_is_timed_or_published_when_no_config_is_right(sample_ops, cache, tmp_path, command):
-    spec = write_spec(tmp_path, "model", twice("skips_a_row", 1000))
+def test_nothing_is_timed_or_published_when_no_config_is_right(cache, tmp_path, command):
+    spec = write_spec(tmp_path, "model", twice("skips_a_row", 1000), plugin="samples")
     assert (
         "32 of 32,000 elements of y are wrong"
         in cli(command, spec, "--target", "cpu", "--cache", cache, status=1).stderr
@@ -67,15 +72,20 @@ def test_a_point_too_large_for_the_device_is_named(target, cache, tmp_path, comm
     assert f"rows={2**30} cols={2**20} and its float64 reference do not fit" in stderr
 
 
-def test_a_container_limit_stops_tuning_and_keeps_the_records_so_far(cache, tmp_path, monkeypatch):
-    limit = tmp_path / "memory.max"
+def test_a_point_too_large_leaves_the_others_measured(cache, tmp_path):
+    spec = write_spec(tmp_path, "model", add_entry(1024, f"1..{2**40}") + ", tune_at: {rows: 1}")
+    assert "do not fit" in cli("tune", spec, "--target", "cpu", "--cache", cache, status=1).stderr
+    assert [record.key.size("rows") for record in read_records(cache / "tuning", "add")] == [1]
+
+
+def test_a_container_limit_counts_as_the_memory_that_there_is(tmp_path, monkeypatch):
+    limit, key = tmp_path / "memory.max", Key("add", "float32", (), (("rows", 1024), ("cols", 1024)))
     monkeypatch.setattr("kernelforge.tuner.device._CONTAINER_LIMIT", limit)
-    spec = write_spec(tmp_path, "model", add_entry(1024, "1..1024") + ", tune_at: {rows: 1}")
-    tune = ("tune", spec, "--target", "cpu", "--cache", cache)
-    limit.write_text(f"{20 << 20}\n")
-    assert "rows=1024 cols=1024 and its float64 reference do not fit" in cli(*tune, status=1).stderr
     limit.write_text("max\n")
-    assert [point["measured"] for point in cli_json(*tune)["points"]] == [False, True]
+    with find_device(CPU).measuring(known_ops()["add"], key):
+        limit.write_text(f"{20 << 20}\n")
+    with pytest.raises(BuildError, match="do not fit"), find_device(CPU).measuring(known_ops()["add"], key):
+        pass
 
 
 def test_a_wrong_element_is_found_in_any_piece(monkeypatch):

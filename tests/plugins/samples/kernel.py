@@ -1,6 +1,6 @@
 import tilelang.language as T
 
-from kernelforge.ops.dsl import size, strided
+from kernelforge.plugin.dsl import size, strided
 
 MISSING = {"bad_source": "not a name", "bad_symbol": "no_such_function"}
 

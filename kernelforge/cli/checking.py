@@ -1,0 +1,75 @@
+"""The check command."""
+
+import collections
+from collections.abc import Sequence
+
+import click
+
+from kernelforge.cli import options
+from kernelforge.cli.output import Terminal, count, print_json, print_table
+from kernelforge.cli.targeting import spec_targets
+from kernelforge.compiler.gpu import present_gpu
+from kernelforge.errors import printable
+from kernelforge.keys import Json
+from kernelforge.spec import Spec, find_specs, ops_of
+from kernelforge.spec.coverage import gaps
+from kernelforge.store.cache import Cache
+from kernelforge.store.release import NO_RELEASE, Release
+from kernelforge.targets import Target
+
+
+@click.command()
+@options.specs
+@click.option("--covered", is_flag=True, help="Also list what the cache does not serve, and exit 1 if there is any.")
+@options.targets
+@options.common
+def check(spec_names: Sequence[str], covered: bool, targets: Sequence[Target], cache: Cache, as_json: bool) -> None:
+    """Validate specs and count their variants."""
+    if targets and not covered:
+        raise click.UsageError("--target goes with --covered")
+    specs = find_specs(spec_names)
+    document: Json = {"specs": list(map(_summary, specs))}
+    if not as_json:
+        rows = [(spec["name"], spec["path"], spec["variants"], spec["points"]) for spec in document["specs"]]
+        print_table(f"{count(len(specs), 'valid spec')}", ["spec", "file", "variants", "tuning points"], rows, 2)
+    missing = []
+    if covered:
+        release, work = _checked_release(cache), spec_targets(specs, targets, present_gpu(), "checking")
+        missing = [
+            (spec.name, target.name, gap)
+            for spec, target in work
+            for gap in gaps((request.variant for request in spec.requests), ops_of([spec]), release, target)
+        ]
+        document["release"] = release.id or None
+        document["missing"] = [{"spec": spec, "target": target, **gap.to_json()} for spec, target, gap in missing]
+        if missing and not as_json:
+            built = ", ".join(release.targets)
+            title = f"Not served by release {release.id}, which was built for {built}" if built else "Not served"
+            rows = [(spec, target, gap.op, gap) for spec, target, gap in missing]
+            print_table(title, ["spec", "target", "op", "variant"], rows)
+        elif not as_json:
+            click.echo(f"release {release.id} serves it all on {', '.join(sorted({each.name for _, each in work}))}")
+    if as_json:
+        print_json(document)
+    if missing:
+        click.get_current_context().exit(1)
+
+
+def _summary(spec: Spec) -> Json:
+    variants = dict.fromkeys(request.variant for request in spec.requests)
+    return {
+        "name": spec.name,
+        "path": spec.path,
+        "targets": list(spec.targets),
+        "ops": dict(collections.Counter(variant.op for variant in variants)),
+        "variants": len(variants),
+        "points": sum(request.bucket_count for request in spec.requests),
+    }
+
+
+def _checked_release(cache: Cache) -> Release:
+    """The current release. A server could not load it with one library damaged, so that is an error here too."""
+    if cache.is_absent():
+        Terminal().notice(f"{printable(str(cache.path))} holds no release")
+        return NO_RELEASE
+    return cache.snapshot()[0]

@@ -1,0 +1,75 @@
+"""The suggest command."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+from click.core import ParameterSource
+
+from kernelforge.cli import options
+from kernelforge.cli.output import Terminal, print_json
+from kernelforge.ops.declaration import FLOAT_DTYPES
+from kernelforge.ops.plugins import available_ops, load_folders
+from kernelforge.spec.from_misses import suggest_from_misses
+from kernelforge.spec.from_model import suggest_from_model
+from kernelforge.store.cache import Cache
+
+
+@click.command()
+@click.argument("logs", metavar="[MISS_LOG]...", nargs=-1, type=click.Path(dir_okay=False, path_type=Path))
+@click.option(
+    "--model",
+    type=click.Path(path_type=Path),
+    metavar="DIR_OR_CONFIG_JSON",
+    help="In place of logs: a Hugging Face model in the style of Llama, Qwen, Mixtral or Qwen-MoE.",
+)
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(1),
+    default=8192,
+    show_default=True,
+    metavar="N",
+    help="The most tokens in one forward pass, over the whole batch.",
+)
+@click.option(
+    "--tp", type=click.IntRange(1), default=1, show_default=True, metavar="N", help="GPUs in tensor parallel."
+)
+@click.option("--dtype", type=click.Choice(FLOAT_DTYPES), help="The model's dtype. Default: the config's.")
+@options.plugins
+@options.common
+def suggest(
+    logs: Sequence[Path],
+    model: Path | None,
+    max_tokens: int,
+    tp: int,
+    dtype: str | None,
+    plugins: Sequence[Path],
+    cache: Cache,
+    as_json: bool,
+) -> None:
+    """Print a spec that covers logged misses, or a model."""
+    if bool(logs) == bool(model):
+        raise click.UsageError("give either miss logs or --model")
+    if model and plugins:
+        raise click.UsageError("--plugin goes with miss logs")
+    if model:
+        suggestion = suggest_from_model(model, tokens=max_tokens, tp=tp, dtype=dtype)
+    else:
+        for name in ("max_tokens", "tp", "dtype"):
+            if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
+                raise click.UsageError(f"--{name.replace('_', '-')} goes with --model")
+        suggestion = suggest_from_misses(logs, available_ops(load_folders(plugins)))
+        suggestion = suggestion._replace(plugins=tuple(map(str, plugins)))
+
+    if as_json:
+        variants = [variant.to_json() for variant in suggestion.variants]
+        print_json({"spec": suggestion.to_yaml(), "variants": variants, "left_out": suggestion.left_out})
+        return
+    click.echo(suggestion.to_yaml(), nl=False)
+    # On a terminal, the spec's own comments have just said all this.
+    if not sys.stdout.isatty():
+        for text in suggestion.left_out:
+            Terminal().notice(f"left out {text}")
+        if not suggestion.variants:
+            Terminal().notice("there is nothing to build")

@@ -1,0 +1,150 @@
+"""The commands that write tuning records: tune and merge."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from kernelforge.cli import options
+from kernelforge.cli.building import build_json, joined, print_build
+from kernelforge.cli.output import Terminal, count, print_json, print_table
+from kernelforge.cli.targeting import measurable, measured_target
+from kernelforge.compiler.build import Builder
+from kernelforge.compiler.candidates import missing_tool
+from kernelforge.errors import BuildError, CacheError, printable
+from kernelforge.keys import Json
+from kernelforge.spec import find_specs
+from kernelforge.store import tuning
+from kernelforge.store.cache import Cache
+from kernelforge.targets import CPU, Target
+from kernelforge.tuner.search import Search, Tuned
+from kernelforge.tuner.stations import open_site
+
+_FAILURES_SHOWN = 5
+_MOST_SECONDS = 1_000_000
+
+
+def _seconds(text: str) -> float:
+    seconds = float(text)
+    if not (math.isfinite(seconds) and 0 < seconds <= _MOST_SECONDS):
+        raise ValueError(f"{printable(text)} is not above 0 and at most {_MOST_SECONDS:,}")
+    return seconds
+
+
+@click.command()
+@options.specs
+@options.device_target
+@click.option("--force", is_flag=True, help="Also measure the points that the cache has current records for.")
+@click.option("--budget", type=_seconds, metavar="SECONDS", help="Stop measuring then. Another run goes on from there.")
+@click.option(
+    "--timeout",
+    type=_seconds,
+    metavar="SECONDS",
+    help="When a config is taken to hang. Default: 30, or more for much work.",
+)
+@click.option("--gpu", metavar="MODEL", help="The model to measure, such as H100, where a cluster has several.")
+@options.ray
+@options.jobs
+@options.common
+def tune(
+    spec_names: Sequence[str],
+    target: Target | None,
+    force: bool,
+    budget: float | None,
+    timeout: float | None,
+    gpu: str | None,
+    address: str | None,
+    jobs: int | None,
+    cache: Cache,
+    as_json: bool,
+) -> None:
+    """Check and time configs on this device, and build the winners."""
+    deadline = budget and time.monotonic() + budget
+    specs, terminal = find_specs(spec_names), Terminal()
+    wanted = measured_target(specs, target)
+    with joined(address) as cluster:
+        with open_site(cluster, wanted, gpu) as site:
+            model, target, _ = site.machine
+            if wanted is None and target == CPU:
+                terminal.notice("found no GPU, so this measures the cpu target")
+            specs = measurable(specs, target)
+            builder = Builder(cache, models=[model], jobs=jobs, cluster=cluster, progress=terminal)
+            tuned = Search(builder, specs, site, timeout=timeout).run(force=force, deadline=deadline)
+        _report_problems(tuned, terminal)
+        built = None if missing_tool(target) else builder.build([(spec, target) for spec in specs])
+    if not built:
+        terminal.notice(
+            "there is no compiler here, so nothing was built; on a machine that has one, run `kernelforge merge` on"
+            f" a copy of {cache.tuning}, and then `kernelforge build`"
+        )
+    if as_json:
+        points = [_point_json(*outcome) for outcome in tuned.outcomes]
+        release = build_json(built, cache) if built else {"release": None}
+        print_json({"device": model, "points": points, "left": tuned.left, **release})
+        return
+    _print_winners(tuned, model)
+    if built:
+        print_build(built, cache)
+
+
+def _report_problems(tuned: Tuned, terminal: Terminal) -> None:
+    rejections: dict[str, list[str]] = {}
+    for record in (outcome.record for outcome in tuned.outcomes if outcome.measured):
+        for config, reason in record.rejected.items():
+            rejections.setdefault(f"{record.key.op} {record.key.dtype} {config}", []).append(reason)
+    for name, (reason, *others) in rejections.items():
+        more = f" (and at {count(len(others), 'more point')})" if others else ""
+        terminal.notice(f"rejected {name}{more}: {' '.join(reason.splitlines()[:3])}")
+    if tuned.left:
+        terminal.notice(f"the budget ran out with {count(tuned.left, 'point')} left; another run goes on from here")
+    if failures := tuned.failures:
+        more = f"\nand {len(failures) - _FAILURES_SHOWN:,} more" * (len(failures) > _FAILURES_SHOWN)
+        raise BuildError("\n".join(failures[:_FAILURES_SHOWN]) + f"{more}\nthe records are kept, and nothing was built")
+
+
+def _point_json(record: tuning.Record, measured: bool) -> Json:
+    return {"rejected": [], **record.to_json(), "measured": measured}
+
+
+def _print_winners(tuned: Tuned, model: str) -> None:
+    rows = [
+        (record.key.op, record.key, best.config, f"{best.microseconds:,.2f}", f"{best.error:.2f}", len(record.rejected))
+        for record, _ in tuned.outcomes
+        for best in record.timings[:1]
+    ]
+    print_table(f"Winners on {model}", ["op", "point", "config", "µs", "error/tolerance", "rejected"], rows, 3)
+    if skipped := sum(not outcome.measured for outcome in tuned.outcomes):
+        click.echo(f"{count(skipped, 'point')} already had current records; --force measures them again.\n")
+
+
+@click.command()
+@click.argument(
+    "sources", metavar="DIR...", nargs=-1, required=True, type=click.Path(exists=True, file_okay=False, path_type=Path)
+)
+@options.common
+def merge(sources: Sequence[Path], cache: Cache, as_json: bool) -> None:
+    """Add the tuning records of other machines.
+
+    DIR is a cache, its tuning folder, or one GPU's folder in that. Of two records of a point, the later one wins.
+    """
+    found = [records for source in sources for records in _records_in(source)]
+    cache.prepare()
+    for notice in tuning.salvage(cache.tuning):
+        Terminal().notice(notice)
+    taken = sum(tuning.merge_records(cache.tuning, records) for records in found)
+    read = sum(map(len, found))
+    if as_json:
+        print_json({"read": read, "taken": taken})
+    else:
+        click.echo(f"took {taken:,} of {count(read, 'record')}; `kernelforge build` uses them")
+
+
+def _records_in(source: Path) -> list[list[tuning.Record]]:
+    paths = tuning.record_files(source / "tuning")
+    if not (paths or (source / "format.json").exists()):
+        paths = tuning.record_files(source) or tuning.record_files(source, depth=1)
+    if not paths:
+        raise CacheError(f"{printable(str(source))} holds no tuning records")
+    return [records for path in paths if (records := tuning.read_file(path))]

@@ -1,0 +1,165 @@
+"""The libraries that the tuner measures: one for each family, with every config that compiles.
+
+They are found by the kernel's source and not by the tools, so a machine that has no compiler can use them.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import as_completed
+from typing import NamedTuple
+
+from kernelforge.compiler import toolchain
+from kernelforge.compiler.build import Builder
+from kernelforge.compiler.choose import candidates
+from kernelforge.compiler.compiling import Compiler, Lowered, open_compiler
+from kernelforge.compiler.digest import digest
+from kernelforge.compiler.link import LinkPlan, link, link_parts
+from kernelforge.compiler.objects import GROUP_SIZE, ObjectPlan, kernel_source, object_parts, plan_objects
+from kernelforge.errors import BuildError, CacheError, KernelError
+from kernelforge.keys import Config, Key
+from kernelforge.ops.declaration import Kernel, Op
+from kernelforge.spec import Spec, ops_of
+from kernelforge.store import files
+from kernelforge.store.cache import Cache
+from kernelforge.targets import Target
+
+
+class Family(NamedTuple):
+    """The kernels that a spec's keys share: each config, with each choice of the implied options."""
+
+    op: Op
+    key: Key
+    target: Target
+    configs: tuple[Config, ...]
+
+    def kernels(self, configs: Iterable[Config]) -> list[Kernel]:
+        return [Kernel(each, config, self.target) for each in self.op.signature.expand(self.key) for config in configs]
+
+    @property
+    def name(self) -> str:
+        return digest(kernel_source(self.op), self.op.signature, self.key, self.target)
+
+
+class Candidates(NamedTuple):
+    binary: bytes
+    #: The configs that compiled. The library holds their kernels, sorted.
+    configs: tuple[Config, ...]
+    #: Why each of the others did not.
+    failures: Mapping[Config, str]
+    versions: dict[str, str]
+
+
+def families(specs: Sequence[Spec], target: Target) -> dict[Key, Family]:
+    ops, configs = ops_of(specs), dict[Key, set[Config]]()
+    for request in (request for spec in specs for request in spec.requests):
+        key = (op := ops[request.variant.op]).signature.family(request.variant.lowest)
+        configs.setdefault(key, set()).update(candidates(op, key, target, request.strategies))
+    return {key: Family(ops[key.op], key, target, tuple(sorted(configs[key]))) for key in sorted(configs)}
+
+
+def missing_tool(target: Target) -> str | None:
+    try:
+        toolchain.compile_versions(target), toolchain.link_versions()
+    except BuildError as error:
+        return str(error)
+    return None
+
+
+@functools.cache
+def _tools(op: Op, target: Target) -> str:
+    return digest(object_parts(op, target), link_parts(target))
+
+
+def find_candidates(cache: Cache, family: Family, *, any_tools: bool = False) -> Candidates | None:
+    """A damaged file counts as absent."""
+    try:
+        line, _, binary = files.read_sealed(cache.candidates_path(family.name)).partition(b"\n")
+    except CacheError:
+        return None
+    header = files.decode(cache.path, line)
+    configs = tuple(map(Config.from_json, header["configs"]))
+    failures = {Config.from_json(each): each["reason"] for each in header["failures"]}
+    if not (any_tools or header["tools"] == _tools(family.op, family.target)):
+        return None
+    is_whole = {*configs, *failures} >= set(family.configs)
+    return Candidates(binary, configs, failures, header["versions"]) if is_whole else None
+
+
+class _Assembly:
+    """Compiles a family, leaving out each config that fails."""
+
+    def __init__(self, family: Family, compiler: Compiler) -> None:
+        self._family, self._compiler, self.failures = family, compiler, dict[Config, str]()
+        self._lowered: dict[Kernel, Callable[[], Lowered]] = {}
+        for plan in plan_objects(family.op, [family.kernels(family.configs)]):
+            self._lowered |= zip(plan.kernels, compiler.lower(plan), strict=True)
+        for kernel, wait in self._lowered.items():
+            self._fails(kernel.config, wait)
+
+    @property
+    def configs(self) -> tuple[Config, ...]:
+        return tuple(config for config in self._family.configs if config not in self.failures)
+
+    def library(self) -> bytes:
+        """Where they fail together, they are tried alone: those that the log names, and if need be all."""
+        while self.configs:
+            try:
+                return self._link(self.configs)
+            except KernelError as error:
+                named = [kernel.config for kernel in self._family.kernels(self.configs) if self._is_in(error, kernel)]
+                for suspects in (dict.fromkeys(named), self.configs):
+                    if [each for each in suspects if self._fails(each, functools.partial(self._link, [each]))]:
+                        break
+                else:
+                    raise
+        return b""
+
+    def _is_in(self, error: KernelError, kernel: Kernel) -> bool:
+        return str(kernel) in error.reason or self._lowered[kernel]().entry["symbol"] in error.reason
+
+    def _fails(self, config: Config, step: Callable[[], object]) -> bool:
+        try:
+            step()
+        except KernelError as error:
+            self.failures.setdefault(config, f"it does not compile: {error.reason}")
+        return config in self.failures
+
+    def _link(self, configs: Sequence[Config]) -> bytes:
+        op, kernels = self._family.op, sorted(self._family.kernels(configs))
+        groups = [tuple(kernels[at : at + GROUP_SIZE]) for at in range(0, len(kernels), GROUP_SIZE)]
+        objects = [self._compiler.compile([self._lowered[kernel]() for kernel in group]) for group in groups]
+        return link(LinkPlan(op, self._family.target, [ObjectPlan("", op, group) for group in groups], []), objects)
+
+
+def make_candidates(cache: Cache, family: Family, compiler: Compiler) -> Candidates:
+    """Compile and store them."""
+    assembly = _Assembly(family, compiler)
+    binary, configs, failures = assembly.library(), assembly.configs, assembly.failures
+    made = Candidates(binary, configs, failures, toolchain.compile_versions(family.target))
+    header = {
+        "configs": [config.to_json() for config in configs],
+        "failures": [{**config.to_json(), "reason": reason} for config, reason in failures.items()],
+        "versions": made.versions,
+        "tools": _tools(family.op, family.target),
+    }
+    files.write_sealed(cache.candidates_path(family.name), files.encode(header) + binary)
+    return made
+
+
+def store_candidates(builder: Builder, work: Sequence[tuple[Spec, Target]]) -> None:
+    """Make those that the cache lacks, and name each config that does not compile."""
+    cache, missing = builder.cache, list[Family]()
+    cache.prepare()
+    for target in dict.fromkeys(target for _, target in work):
+        wanted = families([spec.on(target) for spec, each in work if each == target], target).values()
+        missing += [family for family in wanted if not find_candidates(cache, family)]
+    with (
+        open_compiler(builder.jobs, builder.cluster) as compiler,
+        builder.progress.task("compiling candidates", len(missing)) as advance,
+    ):
+        making = {compiler.start(make_candidates, cache, family, compiler): family for family in missing}
+        for done in as_completed(making):
+            family = making.pop(done)
+            for kernel in family.kernels(failures := done.result().failures):
+                builder.progress.notice(f"left out {kernel}: {' '.join(failures[kernel.config].splitlines()[:3])}")
+            advance()

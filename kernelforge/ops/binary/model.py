@@ -1,0 +1,8 @@
+from collections.abc import Iterator
+
+from kernelforge.ops.model import Model, Need, up_to
+
+
+def needs(model: Model) -> Iterator[Need]:
+    """The residual connections."""
+    yield up_to("add", model.dtype, rows=model.tokens, cols=model.hidden)

@@ -1,0 +1,16 @@
+from collections.abc import Iterator
+
+from kernelforge.ops import known_ops
+from kernelforge.ops.model import Model, Need, up_to
+
+
+def needs(model: Model) -> Iterator[Need]:
+    """The experts' gate and up projections as one product, and their down projection."""
+    dtypes = known_ops()["grouped_gemm"].dtypes
+    for layer in (each for each in model.feed_forwards if each.experts):
+        if model.is_quantised or model.dtype not in dtypes:
+            found = "quantised" if model.is_quantised else model.dtype
+            yield f"the experts' products: their weights are {found}, and grouped_gemm takes {' or '.join(dtypes)}"
+            return
+        for n, k in ((2 * layer.width, model.hidden), (model.hidden, layer.width)):
+            yield up_to("grouped_gemm", model.dtype, rows=layer.rows, groups=layer.experts, n=n, k=k)

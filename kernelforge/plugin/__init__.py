@@ -1,0 +1,12 @@
+"""What a plugin's `op.py` imports. This imports neither torch nor TileLang.
+
+`kernelforge.plugin.dsl` is for its `kernel.py`, and `kernelforge.plugin.reference` for its `reference.py`.
+"""
+
+from kernelforge.keys import Config, Key
+from kernelforge.ops.declaration import Kernel, Op
+from kernelforge.ops.plugins import API_VERSION
+from kernelforge.signature import Dim, Tensor
+from kernelforge.targets import Target
+
+__all__ = ["API_VERSION", "Config", "Dim", "Kernel", "Key", "Op", "Target", "Tensor"]

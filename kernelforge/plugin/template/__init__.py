@@ -1,0 +1,1 @@
+"""The op that `kernelforge new` copies."""

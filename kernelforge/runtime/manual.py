@@ -1,0 +1,66 @@
+"""An op's annotations and docstring, which `help()` and the stubs for editors both show."""
+
+from kernelforge.signature import Keyword, Signature
+
+
+def _annotation(keyword: Keyword) -> str:
+    values = list(map(keyword.argument, keyword.values))
+    return "bool" if isinstance(values[0], bool) else f"Literal{values!r}"
+
+
+def header(signature: Signature, *leading: str) -> str:
+    """The first line of the op's function. It uses the names Tensor and Literal."""
+    tensors = zip(signature.inputs, signature.forms[0].tensors, strict=False)
+    types = {name: "Tensor | None" if tensor.optional else "Tensor" for name, tensor in tensors}
+    types |= {keyword.name: _annotation(keyword) for keyword in signature.keywords}
+    types |= dict.fromkeys(signature.sizes, "int") | dict.fromkeys(signature.scalars, "float | None")
+    types["out"] = "Tensor | None"
+    required = [f"{name}: {types[name]}" for name in signature.positional]
+    optional = [f"{name}: {types[name]} = {value!r}" for name, value in signature.defaults.items()]
+    outputs = ", ".join(["Tensor"] * len(signature.outputs))
+    returned = f"tuple[{outputs}]" if len(signature.outputs) > 1 else outputs or "None"
+    return f"def {signature.op}({', '.join([*leading, *required, *['*'] * bool(optional), *optional])}) -> {returned}:"
+
+
+def _either(words: list[str]) -> str:
+    *others, last = dict.fromkeys(words)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _tensor(signature: Signature, name: str) -> str:
+    at = signature.tensors.index(name)
+    # The shapes for each setting of the keywords, and then the settings that share theirs.
+    shapes: dict[str, list[str]] = {}
+    for form in signature.forms:
+        setting = ", ".join(f"{keyword}={value!r}" for keyword, value in signature.selection(form.options).items())
+        shapes.setdefault(setting, []).extend(form.tensors[at].spellings)
+    settings: dict[str, list[str]] = {}
+    for setting, each in shapes.items():
+        settings.setdefault(_either(each), []).append(setting)
+    cases = [f"{shape} with {_either(each)}" if len(settings) > 1 else shape for shape, each in settings.items()]
+
+    notes = ["; ".join(cases)]
+    if others := [form.tensors[at].dtype for form in signature.forms if form.tensors[at].dtype != form.dtype]:
+        notes.append(_either(others) if len(others) == len(signature.forms) else f"may also be {_either(others)}")
+    notes += ["written in place"] * (name in signature.mutates)
+    notes += ["may be None"] * signature.forms[0].tensors[at].optional
+    return ", ".join(notes)
+
+
+def docstring(signature: Signature) -> str:
+    parameters = {name: _tensor(signature, name) for name in signature.inputs}
+    parameters |= {each.name: _either([repr(each.argument(v)) for v in each.values]) for each in signature.keywords}
+    parameters |= dict.fromkeys(signature.sizes, "the size of that dimension")
+    parameters |= dict.fromkeys(signature.scalars, "a number or None")
+    if signature.takes_out:
+        aliases = f"; it may be exactly {_either([*signature.out_may_be])}" if signature.out_may_be else ""
+        parameters["out"] = f"a tensor to write {signature.outputs[0]} to, which is then returned{aliases}"
+    dtypes = _either([form.dtype for form in signature.forms])
+    parts = [
+        signature.summary,
+        f"The tensors are on one device and, unless noted, of one dtype: {dtypes}.",
+        "Args:" + "".join(f"\n    {name}: {parameters[name]}" for name in (*signature.positional, *signature.defaults)),
+    ]
+    if signature.outputs:
+        parts.append("Returns:" + "".join(f"\n    {name}: {_tensor(signature, name)}" for name in signature.outputs))
+    return "\n\n".join(parts)

@@ -1,0 +1,49 @@
+"""The parts of a spec that a release does not serve."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from kernelforge.keys import Span, Variant
+from kernelforge.ops.declaration import Op
+from kernelforge.signature import Signature
+from kernelforge.store.release import Release
+from kernelforge.targets import Target
+
+
+def _kind(signature: Signature, variant: Variant) -> object:
+    """What variants must share to serve the same calls. Options that change no tensor and no keyword do not count."""
+    form = signature.form(variant.dtype, variant.options)
+    return variant.op, form.tensors, signature.selector(form.options), signature.family(variant.lowest).dims
+
+
+def _without(whole: Variant, part: Variant) -> Iterator[Variant]:
+    """Boxes that hold the keys of `whole` that `part` lacks."""
+    spans, cuts = [span for _, span in whole.dims], [span for _, span in part.dims]
+    if any(cut.hi < span.lo or span.hi < cut.lo for span, cut in zip(spans, cuts, strict=True)):
+        yield whole
+        return
+    # The last axis goes first, which leaves the ranges of tokens whole.
+    for axis in reversed(range(len(spans))):
+        span, cut = spans[axis], cuts[axis]
+        for rest in (Span(span.lo, cut.lo - 1), Span(cut.hi + 1, span.hi)):
+            if rest.lo <= rest.hi:
+                yield whole.with_spans([*spans[:axis], rest, *spans[axis + 1 :]])
+        spans[axis] = Span(max(span.lo, cut.lo), min(span.hi, cut.hi))
+
+
+def gaps(wanted: Iterable[Variant], ops: Mapping[str, Op], release: Release, target: Target) -> list[Variant]:
+    """What would miss on a device of that target, whichever specs the release was built from."""
+    wanted = set(wanted)
+    built: dict[object, list[Variant]] = {}
+    for op in {variant.op for variant in wanted}:
+        if (library := release.library_for(op, target.capability)) and library.plugin == ops[op].plugin:
+            for variant in (item.variant for item in library.served):
+                if ops[op].signature.fits(variant):
+                    built.setdefault(_kind(ops[op].signature, variant), []).append(variant)
+
+    found: set[Variant] = set()
+    for variant in wanted.difference(*built.values()):
+        rest = [variant]
+        for other in built.get(_kind(ops[variant.op].signature, variant), ()):
+            rest = [piece for box in rest for piece in _without(box, other)]
+        found.update(rest)
+    return sorted(found)

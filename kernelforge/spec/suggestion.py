@@ -1,0 +1,74 @@
+"""A spec that kernelforge proposes, and its YAML."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import yaml
+
+from kernelforge.errors import printable
+from kernelforge.keys import Options, Span, Variant
+from kernelforge.spec.reader import VERSION
+
+#: Each dimension with its values, which multiply out.
+_Shape = tuple[tuple[str, tuple[Span, ...]], ...]
+
+
+class Suggestion(NamedTuple):
+    #: What it was made from, and what that assumed.
+    notes: tuple[str, ...]
+    variants: tuple[Variant, ...]
+    targets: tuple[str, ...]
+    left_out: tuple[str, ...]
+    plugins: tuple[str, ...] = ()
+
+    def to_yaml(self) -> str:
+        comments = [*self.notes, *["Left out:"] * bool(self.left_out), *(f"- {text}" for text in self.left_out)]
+        lines = [f"# {printable(comment)}" for comment in comments]
+        if self.variants:
+            lines += [
+                f"version: {VERSION}",
+                *[f"targets: [{', '.join(self.targets)}]"] * bool(self.targets),
+                *[f"plugins: [{', '.join(map(_quoted, self.plugins))}]"] * bool(self.plugins),
+                "kernels:",
+            ]
+            lines += [f"  {line}" for line in entry_lines(self.variants)]
+        return "".join(f"{line}\n" for line in lines)
+
+
+def _quoted(text: str) -> str:
+    return yaml.safe_dump(text, default_style='"', width=1 << 30).strip()
+
+
+def _one_or_list(values: Iterable[object]) -> str:
+    words = list(map(str, values))
+    return words[0] if len(words) == 1 else f"[{', '.join(words)}]"
+
+
+def _merged(variants: Iterable[Variant]) -> tuple[_Shape, ...]:
+    """Shapes that differ in one dimension alone become one, with a list there."""
+    shapes: list[_Shape] = [tuple((name, (span,)) for name, span in variant.dims) for variant in variants]
+    for axis, (name, _) in enumerate(shapes[0]):
+        lines: dict[_Shape, list[Span]] = {}
+        for shape in shapes:
+            lines.setdefault(shape[:axis] + shape[axis + 1 :], []).extend(shape[axis][1])
+        shapes = [(*rest[:axis], (name, tuple(sorted(spans))), *rest[axis:]) for rest, spans in lines.items()]
+    return tuple(sorted(shapes))
+
+
+def entry_lines(variants: Iterable[Variant]) -> list[str]:
+    """The items of `kernels:` that give exactly these variants."""
+    forms: dict[tuple[str, Options, str], list[Variant]] = {}
+    for variant in sorted(set(variants)):
+        forms.setdefault((variant.op, variant.options, variant.dtype), []).append(variant)
+    entries: dict[tuple[str, Options, tuple[_Shape, ...]], list[str]] = {}
+    for (op, options, dtype), alike in forms.items():
+        entries.setdefault((op, options, _merged(alike)), []).append(dtype)
+
+    lines = []
+    for (op, options, shapes), dtypes in entries.items():
+        lines += [f"- op: {op}", f"  dtypes: [{', '.join(dtypes)}]"]
+        lines += [f"  options: {{{', '.join(f'{name}: {value}' for name, value in options)}}}"] * bool(options)
+        lines.append("  shapes:")
+        for shape in shapes:
+            lines.append(f"    - {{{', '.join(f'{name}: {_one_or_list(spans)}' for name, spans in shape)}}}")
+    return lines

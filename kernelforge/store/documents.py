@@ -1,0 +1,91 @@
+"""The bytes of a manifest and of a generation, wherever they are kept. `where` names their file in errors."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kernelforge.errors import CacheError
+from kernelforge.keys import Json
+from kernelforge.store import files
+from kernelforge.store.release import Library, Release
+
+FORMAT = 1
+FORMAT_FILE = "format.json"
+_ID_DIGITS = 16
+RELEASE_ID = re.compile(f"[0-9a-f]{{{_ID_DIGITS}}}")
+_GENERATION_FILE = re.compile(r"([0-9]{8,18})\.(json|spare)")
+
+
+def check_format(where: object, document: Json, supported: int = FORMAT) -> None:
+    found = document.get("format")
+    if not isinstance(found, int) or found < 1:
+        raise files.damaged(where, "it states no format version")
+    if found > supported:
+        raise CacheError(
+            f"{where} has format {found}, and this kernelforge reads up to format {supported}; upgrade kernelforge"
+        )
+
+
+def format_document() -> bytes:
+    return files.encode({"format": FORMAT})
+
+
+# The paths are relative to a cache.
+
+
+def library_file(library: Library) -> str:
+    return f"libraries/{library.filename}"
+
+
+def manifest_file(release_id: str) -> str:
+    return f"releases/{release_id}.json"
+
+
+def generation_file(number: int, suffix: str = "json") -> str:
+    return f"generations/{number:08}.{suffix}"
+
+
+def generation_numbers(names: Iterable[str]) -> list[int]:
+    """Those that the names of files stand for, newest first. A spare shows a generation whose own file is lost."""
+    return sorted({int(found[1]) for found in map(_GENERATION_FILE.fullmatch, names) if found}, reverse=True)
+
+
+def write_manifest(libraries: Iterable[Library]) -> tuple[Release, bytes]:
+    """A release's id is the start of its manifest's checksum."""
+    ordered = tuple(sorted(libraries, key=lambda library: (library.op, library.target)))
+    data = files.encode({"format": FORMAT, "libraries": [library.to_json() for library in ordered]})
+    return Release(files.checksum(data)[:_ID_DIGITS], ordered), data
+
+
+def read_manifest(where: object, release_id: str, data: bytes) -> Release:
+    document = files.decode(where, files.checked(where, data, release_id))
+    check_format(where, document)
+    try:
+        return Release(release_id, Library.all_from_json(document["libraries"]))
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise files.damaged(where, f"it is not a manifest ({error!r:.200})") from None
+
+
+class Generation(NamedTuple):
+    """One step of a cache's history."""
+
+    release: str
+    #: For a rollback: the generation that it went back to, from where the next rollback goes on.
+    restores: int | None = None
+
+    def to_bytes(self) -> bytes:
+        return files.encode({"format": FORMAT, **self._asdict(), "check": self._check()})
+
+    def _check(self) -> str:
+        return files.checksum(files.encode(self))[:_ID_DIGITS]
+
+    @staticmethod
+    def from_bytes(where: object, data: bytes) -> "Generation":
+        document = files.decode(where, data)
+        check_format(where, document)
+        generation = Generation(str(document.get("release")), document.get("restores", "absent"))
+        if not (RELEASE_ID.fullmatch(generation.release) and isinstance(generation.restores, int | None)):
+            raise files.damaged(where, "it names no release")
+        if document.get("check") != generation._check():
+            raise files.damaged(where, "its checksum does not match")
+        return generation

@@ -1,0 +1,107 @@
+"""Adding to a cache's generations, reading them back, and mending one from its spare copy."""
+
+import contextlib
+from collections.abc import Iterator
+
+from kernelforge.errors import CacheError
+from kernelforge.store import claims, files
+from kernelforge.store.cache import Cache
+from kernelforge.store.documents import Generation
+from kernelforge.store.release import Release
+
+
+def publish(cache: Cache, release: Release, number: int, restores: int | None = None) -> bool:
+    """Make a stored release current as that generation, once all its checksums hold.
+
+    False means that another writer came first, so the caller must look at the cache again.
+    """
+    generation = Generation(release.id, restores)
+    with claims.claim(cache.path, [cache.manifest_path(release.id), *map(cache.library_path, release.libraries)]):
+        manifest = _check(cache, release)
+        if cache.highest() >= number or not files.create(cache.generation_path(number), generation.to_bytes()):
+            return False
+    # The release is current by now, so a full disk must not make this seem to have failed.
+    with contextlib.suppress(CacheError):
+        _write_spare(cache, number, generation, manifest)
+    # `gc` frees old numbers, so creating one does not prove that it is the highest.
+    return cache.highest() == number
+
+
+def make_current(cache: Cache, release: Release, restores: int | None = None) -> None:
+    """Publish a release whatever the current one holds, unless that is the same."""
+    while True:
+        highest = cache.highest()
+        with contextlib.suppress(files.DamagedError):
+            if cache.generation(highest).release == release.id and _check(cache, release):
+                return
+        if publish(cache, release, highest + 1, restores):
+            return
+
+
+def _check(cache: Cache, release: Release) -> bytes:
+    """Raise for any damaged file of a release. Returns its manifest."""
+    for library in release.libraries:
+        cache.read_library(library)
+    return cache.read_manifest(release.id)
+
+
+def _write_spare(cache: Cache, number: int, generation: Generation, manifest: bytes) -> None:
+    files.write_sealed(cache.generation_path(number, "spare"), generation.to_bytes() + manifest)
+
+
+def mend(cache: Cache, number: int) -> files.DamagedError | None:
+    """Make a generation, its manifest and their spare whole from one another. Returns the damage to the first two.
+
+    Where both copies are damaged, that is raised.
+    """
+    path, spare = cache.generation_path(number, "spare"), None
+    with contextlib.suppress(files.DamagedError):
+        spare = files.read_sealed(path)
+    try:
+        generation = cache.generation(number)
+        manifest = cache.read_manifest(generation.release)
+    except files.DamagedError as damage:
+        if spare is None:
+            raise
+        line, newline, manifest = spare.partition(b"\n")
+        files.write(cache.manifest_path(Generation.from_bytes(path, line).release), manifest)
+        files.write(cache.generation_path(number), line + newline)
+        return damage
+    if spare is None:
+        # A read-only bundle has none, and needs none.
+        with contextlib.suppress(CacheError):
+            _write_spare(cache, number, generation, manifest)
+    return None
+
+
+def readable_generations(cache: Cache) -> Iterator[tuple[int, Generation]]:
+    """Newest first."""
+    for number in cache.generations():
+        try:
+            generation = cache.generation(number)
+        except files.DamagedError:
+            continue
+        yield number, generation
+
+
+def roll_back(cache: Cache, release_id: str | None) -> Release:
+    """Make a release current again: by default, the one before. A second rollback goes on from the first."""
+    cache.check_format()
+    highest, history = cache.current_number(), dict(readable_generations(cache))
+    places = {number: each.restores or number for number, each in history.items()}
+    if release_id is None:
+        current = history[highest].release if highest in history else None
+        earlier = (each for n, each in history.items() if n < places.get(highest, highest) and each.release != current)
+        if (chosen := next(earlier, None)) is None:
+            raise CacheError(f"{cache.path} has no earlier release; `kernelforge ls --releases` lists those it has")
+        number = next(number for number, each in history.items() if each is chosen)
+    else:
+        number = next((number for number, each in history.items() if each.release == release_id), 0)
+    try:
+        if number:
+            mend(cache, number)
+        release = cache.release(release_id or history[number].release)
+        make_current(cache, release, places.get(number))
+    except files.DamagedError as damage:
+        raise CacheError(f"cannot roll back, since {damage.summary}; the current release is unchanged") from None
+    return release

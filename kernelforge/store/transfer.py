@@ -1,0 +1,126 @@
+"""push and pull. Each copies the files that the other side lacks, and only then makes the release current there."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kernelforge.errors import CacheError, quote
+from kernelforge.progress import Progress
+from kernelforge.store import documents, files, history, tuning
+from kernelforge.store.bundle import make_bundle
+from kernelforge.store.cache import Cache
+from kernelforge.store.documents import Generation
+from kernelforge.store.release import NO_RELEASE, Release
+from kernelforge.store.remote import Remote
+
+
+class Transfer(NamedTuple):
+    release: Release
+    #: What was current on the receiving side.
+    replaced: Release
+    #: The files that were copied, with their sizes.
+    moved: dict[str, int]
+
+
+def _remote_release(remote: Remote, release_id: str) -> tuple[Release, bytes]:
+    name = documents.manifest_file(release_id)
+    return documents.read_manifest(remote.where(name), release_id, manifest := remote.require(name)), manifest
+
+
+def _record_names(remote: Remote) -> Iterator[str]:
+    """A listing is not trusted: these are only read, and their records say where they go."""
+    return (f"tuning/{name}" for name in remote.names_in("tuning") if re.fullmatch(r"[a-z0-9-]+/\w+\.json", name))
+
+
+def _push_records(cache: Cache, remote: Remote, progress: Progress) -> Iterator[tuple[str, bytes]]:
+    for folder, op in sorted(
+        {(path.parent, path.name.partition(".")[0]) for path in tuning.record_files(cache.tuning)}
+    ):
+        name, theirs = f"tuning/{folder.name}/{op}.json", []
+        if (data := remote.read(name)) is not None:
+            try:
+                theirs = tuning.latest(tuning.decode(remote.where(name), data))
+            except files.DamagedError as damage:
+                progress.notice(f"{damage.summary}; replacing it")
+        if (ours := tuning.read_folder(folder, op)) and (merged := tuning.latest([*theirs, *ours])) != theirs:
+            yield name, tuning.encode(merged)
+
+
+def push(cache: Cache, remote: Remote, release_id: str | None, progress: Progress) -> Transfer:
+    release, parts = make_bundle(cache, release_id)
+    moved: dict[str, int] = {}
+    try:
+        remote.check_format()
+    except files.DamagedError:
+        remote.write(documents.FORMAT_FILE, documents.format_document())
+
+    contents = {**parts, **dict(_push_records(cache, remote, progress))}
+    with progress.task("pushing", len(contents)) as advance:
+        for name, data in contents.items():
+            # Reading a file back is the only check that every back end allows.
+            if remote.read(name) != data:
+                remote.write(name, data)
+                moved[name] = len(data)
+                if not name.startswith("tuning/") and remote.read(name) != data:
+                    raise CacheError(f"{remote.where(name)} was damaged on its way, so nothing was published")
+            advance()
+
+    while True:
+        highest, current = remote.highest(), NO_RELEASE
+        with contextlib.suppress(files.DamagedError):
+            current = _remote_release(remote, remote.generation(highest).release)[0]
+        if current.id == release.id:
+            return Transfer(release, current, moved)
+        name, data = documents.generation_file(highest + 1), Generation(release.id).to_bytes()
+        if remote.write(name, data, exclusive=True):
+            if remote.read(name) != data:
+                raise CacheError(f"{remote.where(name)} was damaged on its way; push again")
+            return Transfer(release, current, moved)
+
+
+def _fetch(cache: Cache, remote: Remote, release_id: str | None, progress: Progress) -> tuple[Release, dict[str, int]]:
+    if release_id is None and not (highest := remote.highest()):
+        raise CacheError(f"{remote} holds no release; `kernelforge push` puts one there")
+    if release_id is None:
+        remote.check_format()
+        release_id = remote.generation(highest).release
+    elif not documents.RELEASE_ID.fullmatch(release_id) or remote.read(documents.manifest_file(release_id)) is None:
+        raise CacheError(f"{remote} has no release {quote(release_id)}")
+    release, manifest = _remote_release(remote, release_id)
+    records = {name: tuning.decode(remote.where(name), remote.require(name)) for name in _record_names(remote)}
+
+    cache.prepare()
+    moved: dict[str, int] = {}
+    missing = [library for library in release.libraries if not cache.has_library(library)]
+    with progress.task("pulling", len(missing)) as advance:
+        for library in missing:
+            name = documents.library_file(library)
+            cache.write_library(
+                library, data := files.checked(remote.where(name), remote.require(name), library.checksum)
+            )
+            moved[name] = len(data)
+            advance()
+    try:
+        cache.read_manifest(release.id)
+    except files.DamagedError:
+        files.write(cache.manifest_path(release.id), manifest)
+        moved[documents.manifest_file(release.id)] = len(manifest)
+    for name, each in records.items():
+        if each and tuning.merge_records(cache.tuning, each):
+            moved[name] = len(tuning.encode(each))
+    return release, moved
+
+
+def pull(cache: Cache, remote: Remote, release_id: str | None, progress: Progress) -> Transfer:
+    for notice in tuning.salvage(cache.tuning):
+        progress.notice(notice)
+    try:
+        release, moved = _fetch(cache, remote, release_id, progress)
+    except files.DamagedError as damage:
+        raise CacheError(f"{damage.summary}; pushing the release again repairs it, and nothing here changed") from None
+    replaced = NO_RELEASE
+    with contextlib.suppress(files.DamagedError):
+        replaced = cache.release_at(cache.highest())
+    history.make_current(cache, release)
+    return Transfer(release, replaced, moved)

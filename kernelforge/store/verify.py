@@ -1,0 +1,62 @@
+"""Checking every file that a cache's releases need."""
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from kernelforge.errors import CacheError
+from kernelforge.store import files, tuning
+from kernelforge.store.cache import Cache
+from kernelforge.store.release import Release
+
+_Result = TypeVar("_Result")
+
+
+class Findings(NamedTuple):
+    release: Release | None
+    #: Damage to the current release, to what builds on it, or to tuning records.
+    problems: list[str]
+    #: What harms neither serving nor building.
+    notes: list[str]
+
+
+def _attempt(found: list[str], read: Callable[..., _Result], *arguments: object) -> _Result | None:
+    try:
+        return read(*arguments)
+    except CacheError as error:
+        found.append(str(error))
+        return None
+
+
+def verify(cache: Cache) -> Findings:
+    problems: list[str] = []
+    notes: list[str] = []
+    highest = cache.current_number()
+    try:
+        cache.check_format(required=True)
+    except files.DamagedError as damage:
+        problems.append(str(damage))
+
+    release = _attempt(problems, cache.release_at, highest)
+    libraries = release.libraries if release else ()
+    for library in libraries:
+        _attempt(problems, cache.read_library, library)
+    objects = dict.fromkeys(cache.object_path(key) for library in libraries for key in library.objects)
+    for path in (cache.generation_path(highest, "spare"), *objects):
+        if os.path.lexists(path):
+            _attempt(problems, files.read_sealed, path)
+        elif os.path.isdir(cache.path / "objects"):
+            notes.append(f"{path} is missing; no server needs it, and a build that does makes it again")
+    for path in tuning.record_files(cache.tuning):
+        _attempt(problems, tuning.read_file, path)
+
+    checked = {library.checksum for library in libraries}
+    for number in cache.generations():
+        try:
+            for library in cache.release_at(number).libraries if number < highest else ():
+                if library.checksum not in checked:
+                    cache.read_library(library)
+                    checked.add(library.checksum)
+        except files.DamagedError as damage:
+            notes.append(f"{damage.summary}, so `rollback` cannot return to generation {number}")
+    return Findings(release, problems, notes)

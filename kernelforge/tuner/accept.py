@@ -1,0 +1,115 @@
+"""Running every kernel of a built library against its reference. This needs no compiler."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from kernelforge.errors import CacheError, KernelForgeError
+from kernelforge.keys import Key, Variant
+from kernelforge.ops.declaration import Op
+from kernelforge.ops.plugins import FOLDER, describe_plugin, op_behind
+from kernelforge.runtime.native import Native, map_library
+from kernelforge.store import host
+from kernelforge.store.release import Library
+from kernelforge.tuner.case import Case
+from kernelforge.tuner.check import WrongResultError, memory_needed
+from kernelforge.tuner.device import Device
+from kernelforge.tuner.trials import native_caller
+
+#: The bytes and FLOPs that a case may take beyond those of its smallest key.
+_BUDGETS = {"cuda": (4 << 30, 1 << 39), "cpu": (1 << 26, 1 << 28)}
+
+
+class Accepted(NamedTuple):
+    #: How many of the library's kernels ran, and how many took none of the tensors that they were offered.
+    kernels: int
+    unreached: int
+    #: The largest error, as a share of the tolerance.
+    error: float
+    failures: list[str]
+
+
+class _RefusedError(Exception):
+    """The kernel does not take such tensors, and a call would go on to the next one."""
+
+
+def _affordable(op: Op, key: Key, device: Device) -> Key:
+    """The key, with its ranged sizes halved until it is quick to check. A kernel takes any of those sizes."""
+    ranged = [dim.name for dim in op.dims if dim.ranged]
+    least = key._replace(dims=tuple((name, 1 if name in ranged else size) for name, size in key.dims))
+    most_bytes, most_flops = _BUDGETS[device.torch.type]
+    while (
+        memory_needed(op, key) - memory_needed(op, least) > most_bytes or op.flops(key) - op.flops(least) > most_flops
+    ):
+        largest = max(ranged, key=key.size)
+        key = key._replace(dims=tuple((name, size // 2 if name == largest else size) for name, size in key.dims))
+    return key
+
+
+def _routes(library: Library) -> Iterator[tuple[Variant, Sequence[int]]]:
+    buckets = (
+        item.variant.with_spans(bucket.spans)._replace(options=form.options)
+        for item in library.served
+        for bucket in item.buckets
+        for form in library.signature.expand(item.variant.lowest)
+    )
+    return zip(buckets, library.routes, strict=True)
+
+
+def _launch(
+    op: Op,
+    native: Native,
+    key: Key,
+    kernel: int | None,
+    inputs: Sequence[torch.Tensor],
+    outputs: Sequence[torch.Tensor],
+) -> None:
+    failure = native_caller(op, native, key, kernel)(*inputs, *outputs)
+    if failure and kernel is not None and failure.startswith("layout"):
+        raise _RefusedError
+    if failure:
+        raise WrongResultError(f"it did not run: {failure}")
+
+
+def accept(
+    library: Library, binary: bytes, plugins: Sequence[Op], device: Device, advance: Callable[[], None]
+) -> Accepted:
+    """At both ends of each bucket, check the call as it is dispatched, and each kernel that has not yet run there."""
+    op = op_behind(library.op, library.plugin, plugins)
+    if library.plugin and (op is None or op.signature[2:] != library.signature[2:]):
+        advice = "name that folder with --plugin" if library.plugin == FOLDER else "install that package"
+        why = f"its reference is {describe_plugin(library.plugin)}; {advice}, as it was for the build"
+        return Accepted(0, 0, 0, [f"cannot check {library.op}: {why}"])
+    if op is None or op.signature.tensors != library.signature.tensors:
+        raise CacheError(f"cannot check {library.filename}: this kernelforge has no reference for its {library.op}")
+    if problem := host.misfit(library):
+        raise CacheError(problem)
+    native = map_library(library.filename, binary)
+    if failure := native.preload(device.torch.index or 0):
+        raise CacheError(f"{library.filename} cannot run here: {failure.partition(' ')[2]}")
+
+    ran: set[int] = set()
+    worst, failures = 0.0, []
+    for bucket, route in _routes(library):
+        untried = [kernel for kernel in route if kernel not in ran]
+        for key in {_affordable(op, end, device) for end in (bucket.lowest, bucket.highest)}:
+            is_inside = all(span.holds(key.size(name)) for name, span in bucket.dims)
+            try:
+                with device.measuring(op, key):
+                    case = Case(op, key, device.torch)
+                    for kernel in (*[None] * is_inside, *untried):
+                        try:
+                            worst = max(worst, case.check(functools.partial(_launch, op, native, key, kernel)))
+                        except _RefusedError:
+                            continue
+                        except WrongResultError as wrong:
+                            which = "" if kernel is None else f", kernel {kernel}"
+                            failures.append(f"{op.name} {key}{which}: {wrong}")
+                        ran.update([] if kernel is None else [kernel])
+            except torch.AcceleratorError as fault:
+                # After a fault, nothing more runs in this process.
+                raise KernelForgeError(f"{op.name} {key} faulted: {str(fault).splitlines()[0]}") from None
+        advance()
+    return Accepted(len(ran), len({kernel for route in library.routes for kernel in route} - ran), worst, failures)

@@ -1,0 +1,55 @@
+"""What the tuner asks of a worker, and what it hears back. Only the worker imports torch."""
+
+from typing import NamedTuple
+
+from kernelforge.compiler.candidates import Candidates
+from kernelforge.keys import Config, Key
+from kernelforge.ops.plugins import Parcel
+from kernelforge.store.tuning import Timing
+from kernelforge.targets import Target
+
+PRELOADED = "kernelforge.tuner.measuring"
+
+
+class Machine(NamedTuple):
+    model: str
+    target: Target
+    torch: str
+
+
+class Job(NamedTuple):
+    """One tuning point."""
+
+    op: Parcel
+    target: Target
+    key: Key
+    #: The keys to check at.
+    ends: tuple[Key, ...]
+    library: Candidates
+    configs: tuple[Config, ...]
+    #: The sets of configs that each need a winner.
+    classes: tuple[tuple[Config, ...], ...]
+    holder: Config
+    #: The seconds after which a config is taken to hang. None means a limit that grows with the work.
+    timeout: float | None
+
+
+class Measured(NamedTuple):
+    #: The best right config of each strategy, winner first.
+    timings: tuple[Timing, ...]
+    rejected: dict[Config, str]
+
+
+def describe(target: Target | None) -> Machine:
+    import torch
+
+    from kernelforge.tuner.device import find_device
+
+    device = find_device(target)
+    return Machine(device.model, device.target, str(torch.__version__))
+
+
+def measure(job: Job) -> Measured:
+    from kernelforge.tuner.measuring import Measurement
+
+    return Measurement(job).run()

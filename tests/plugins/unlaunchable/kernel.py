@@ -1,0 +1,61 @@
+import tilelang.language as T
+
+from kernelforge.plugin.dsl import size
+
+
+@T.macro
+def _copy(source, result, threads=32):
+    with T.Kernel(source.shape[0], threads=threads) as row:
+        for col in T.Parallel(32):
+            result[row, col] = source[row, col]
+
+
+def build(kernel):
+    strategy, rows = kernel.config.strategy, size("rows")
+    x_ = T.Tensor((rows, 32), "float16" if strategy == "wrong_dtype" else "float32")
+    y_ = x_ if strategy == "one_buffer" else T.Tensor((rows, 32), "float32")
+    alpha_ = {"integer_scalar": T.int32, "extra_tensor": T.Tensor((1,), "float32")}.get(strategy, T.float32)
+    if strategy == "not_a_function":
+        return "a kernel"
+    if strategy == "raises":
+        raise ValueError("no such luck")
+    if strategy == "swapped":
+
+        @T.prim_func
+        def swapped(y: y_, x: x_, alpha: alpha_):
+            _copy(x, y)
+
+        return swapped
+
+    @T.prim_func
+    def function(x: x_, y: y_, alpha: alpha_):
+        if strategy == "two_kernels":
+            _copy(x, y)
+            _copy(x, y)
+        elif strategy == "host_loop":
+            for _ in T.serial(rows):
+                _copy(x, y)
+        elif strategy == "host_branch":
+            if rows > 4:
+                _copy(x, y)
+        elif strategy == "host_store":
+            _copy(x, y)
+            y[0, 0] = 1
+        elif strategy == "workspace":
+            spare = T.alloc_global((rows, 32), "float32")
+            _copy(x, spare)
+        elif strategy == "writes_input":
+            _copy(y, x)
+        elif strategy in ("grid_sync", "persistent_l2", "growing_shared"):
+            with T.Kernel(rows, threads=32) as row:
+                staged = T.alloc_shared((rows if strategy == "growing_shared" else 1, 32), "float32")
+                if strategy == "persistent_l2":
+                    T.annotate_l2_hit_ratio({x: 0.9})
+                staged[row % staged.shape[0], T.get_thread_binding()] = x[row, T.get_thread_binding()]
+                if strategy == "grid_sync":
+                    T.sync_grid()
+                y[row, T.get_thread_binding()] = staged[row % staged.shape[0], 31 - T.get_thread_binding()]
+        else:
+            _copy(x, y, 2048 if strategy == "many_threads" else 32)
+
+    return function

@@ -1,0 +1,38 @@
+"""A strategy for each kind of kernel that the launcher cannot express."""
+
+from kernelforge.plugin import Config, Dim, Op, Tensor
+
+STRATEGIES = (
+    "two_kernels",
+    "host_loop",
+    "host_branch",
+    "host_store",
+    "workspace",
+    "grid_sync",
+    "persistent_l2",
+    "many_threads",
+    "growing_shared",
+    "one_buffer",
+    "swapped",
+    "wrong_dtype",
+    "extra_tensor",
+    "integer_scalar",
+    "writes_input",
+    "not_a_function",
+    "raises",
+)
+OPS = [
+    Op(
+        name="unlaunchable",
+        summary="y = x.",
+        dims=(Dim("rows", ranged=True), Dim("cols")),
+        dtypes=("float32",),
+        inputs=("x",),
+        scalars={"alpha": 1},
+        outputs=("y",),
+        tensors=lambda dtype, _: dict.fromkeys("xy", Tensor(dtype, ("rows", "cols"))),
+        strategies=STRATEGIES,
+        configs=lambda family, target: [Config.of(name) for name in STRATEGIES],
+        flops=lambda key: 0,
+    )
+]

@@ -1,0 +1,273 @@
+"""torch.compile, and the other tracers."""
+
+import copy
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import kernelforge
+from kernelforge import ArgumentError, FallbackWarning, KernelMissError
+from kernelforge.ops import known_ops
+from kernelforge.runtime.arguments import allocate
+from kernelforge.runtime.tracing import make_traced
+from kernelforge.tuner.check import results
+from tests.helpers import (
+    OPS,
+    VARIANTS,
+    add_entry,
+    assert_right,
+    build,
+    call,
+    copies_of,
+    inputs_at,
+    key_of,
+    keywords_at,
+    resized,
+    write_spec,
+)
+from tests.plugins.samples.op import declare
+
+#: A key for each op, and for each choice of options in the first op of each family.
+KEYS = {(key.op, key.options): key for key in map(key_of, OPS)}
+FIRST_OPS = {op.package: op.name for op in reversed(known_ops().values())}.values()
+for variant in VARIANTS:
+    if variant.op in FIRST_OPS:
+        KEYS.setdefault((variant.op, variant.options), variant.highest)
+every_key = pytest.mark.parametrize("key", KEYS.values(), ids=lambda key: f"{key.op} {dict(key.options)}")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled():
+    torch.compiler.reset()
+    # The keys of these caches hold the names of the ops, and not their code.
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
+@pytest.fixture
+def fresh(cache_for, target):
+    """A release whose ops no call has touched."""
+    return kernelforge.load(cache_for(target))
+
+
+@every_key
+def test_one_whole_graph_serves_every_size(fresh, device, key):
+    declared, settings = known_ops()[key.op], keywords_at(key)
+    axis, counter = declared.signature.first_ranged, CompileCounterWithBackend("inductor")
+
+    @torch.compile(backend=counter, fullgraph=True, dynamic=True)
+    def model(*inputs):
+        arguments, keywords = declared.signature.arrange(inputs, settings)
+        return getattr(fresh, key.op)(*arguments, **keywords)
+
+    # Dynamo itself takes sizes that are equal in a first call to be always so.
+    with torch.fx.experimental._config.patch(use_duck_shape=False):
+        for size in (key.size(axis) - 1, 2, key.size(axis)):
+            inputs = inputs_at(resized(key, **{axis: size}), device)
+            before = copies_of(inputs)
+            assert_right(key.op, results(declared, model(*inputs), inputs), before, **settings)
+            call(getattr(fresh, key.op), key, inputs)
+    assert counter.frame_count == 1
+
+
+class TorchOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls += [(function, args)] * (function.namespace == "kernelforge")
+        return function(*args, **kwargs or {})
+
+
+@every_key
+def test_the_torch_ops_pass_opcheck_and_declare_what_they_write(kernels, device, key):
+    signature, inputs = known_ops()[key.op].signature, copies_of(inputs_at(key, device))
+    outs = [{"out": output.zero_()} for output in allocate(signature, key, inputs) if signature.takes_out]
+    for more in ({}, *outs):
+        with TorchOps() as seen:
+            call(getattr(kernels, key.op), key, inputs, **more)
+        ((lowered, arguments),) = seen.calls
+        for function in {lowered, getattr(getattr(torch.ops.kernelforge, key.op), "into" if more else "default")}:
+            assert [each.name for each in function._schema.arguments if each.is_write] == [*signature.mutates, *more]
+            assert set(torch.library.opcheck(function, arguments).values()) == {"SUCCESS"}
+
+
+def steps(kernels, device):
+    """Calls of the ops that write, on float32 tensors of the built sizes."""
+    table = kernelforge.rope_table(16, 64, device=device)
+
+    def rotate(query, key):
+        kernels.rotary_embedding(torch.arange(1, len(query) + 1, device=device), query, key, 64, table, True)
+
+    def decode(pool, token):
+        slots = torch.arange(len(token), dtype=torch.int32, device=device)
+        return kernels.gla_decode_inplace(token, token, token, token, pool, slots, scale=0.5)
+
+    return rotate, decode
+
+
+def test_inductor_copies_neither_a_fused_buffer_nor_a_pool(fresh, device):
+    (rotate, decode), seen = steps(fresh, device), []
+    for op in ("rotary_embedding", "gla_decode_inplace"):
+        entries = fresh._dispatcher(op).entries
+        place = torch.empty(0, device=device).device
+
+        def watched(mode, *values, native=entries[place]):
+            seen.append([value.data_ptr() if torch.is_tensor(value) else None for value in values])
+            return native(mode, *values)
+
+        entries[place] = watched
+
+    def model(x, weight, pools, pool):
+        q, k, v = (x @ weight).split([320, 128, 128], 1)
+        rotate(q, k)
+        rotate(q, None)
+        o = decode(pool, decode(pools[1], q[:, :256].view(-1, 4, 64)))
+        return fresh.add(o, o, out=o), k, v
+
+    compiled, weight = torch.compile(model, fullgraph=True), torch.randint(2, (8, 576), device=device) / 8
+    for tokens in (7, 3):
+        x, pools = -torch.randint(2, (tokens, 8), device=device) / 8, torch.randn(3, 9, 4, 64, 64, device=device)
+        ours, theirs = ((x, weight, each[:2].clone(), each[2]) for each in (pools, pools.clone()))
+        torch._dynamo.mark_dynamic(x, 0)
+        seen.clear()
+        with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):
+            got = compiled(*ours)
+        assert all(map(torch.equal, [*got, *ours], [*model(*theirs), *theirs]))
+    rotary, _, first, second = seen[:4]
+    assert rotary[2] - rotary[1] == 320 * 4
+    assert (first[4], second[4]) == (ours[2][1].data_ptr(), ours[3].data_ptr())
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inductor_writes_views_and_inputs_that_start_inside_their_storage(fresh, device, dynamic):
+    """Left to itself, Inductor puts each of these writes in the wrong place, in some mode of some version."""
+    rotate, decode = steps(fresh, device)
+
+    def model(query, key, fused, layers, later_layers, later_out, stacked, token):
+        rotate(query, key)
+        rotate(*(part.view(len(fused), -1, 64) for part in fused.split([320, 128, 128], 1)[:2]))
+        fresh.add(token[:, 0], token[:, 1], out=later_out.view(-1, 2, 64)[:, 1])
+        fresh.add(token[:, 0], token[:, 1], out=stacked[1])
+        return decode(layers[1], token), decode(later_layers[1], token)
+
+    def arguments(qkv, fused, layers, later_layers, later_out, stacked, token):
+        query, key, _ = qkv.split([320, 128, 128], 1)
+        return query, key, fused[1], layers, later_layers[1:], later_out[1], stacked, token
+
+    shapes = (7, 576), (2, 7, 576), (2, 9, 4, 64, 64), (3, 9, 4, 64, 64), (2, 7, 128), (3, 7, 64), (7, 4, 64)
+    ours = [torch.randn(shape, device=device) for shape in shapes]
+    theirs = copies_of(ours)
+    got = torch.compile(model, fullgraph=True, dynamic=dynamic)(*arguments(*ours))
+    assert all(map(torch.equal, [*got, *ours], [*model(*arguments(*theirs)), *theirs]))
+
+
+@pytest.mark.parametrize("op", [op for op in FIRST_OPS if known_ops()[op].out_may_be])
+def test_out_is_written_and_returned_and_may_be_an_input(fresh, device, op):
+    key = key_of(op)
+    compiled = torch.compile(getattr(fresh, op), fullgraph=True, backend="aot_eager")
+    for out_is_input in (False, True):
+        inputs = inputs_at(key, device)
+        before, out = copies_of(inputs), inputs[0] if out_is_input else torch.empty_like(inputs[0])
+        assert compiled(*inputs, out=out) is out
+        assert_right(op, out, before)
+
+
+def test_two_caches_serve_one_graph_and_keep_their_own_misses(cache, tmp_path):
+    for cols in (8, 16):
+        build(cache / str(cols), write_spec(tmp_path, "model", add_entry(cols)))
+    narrow, wide = kernelforge.load(cache / "8"), kernelforge.load(cache / "16", on_miss="fallback")
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def model(first, second, a, b):
+        return first.add(a, a), second.add(b, b)
+
+    a, b = torch.randn(4, 8), torch.randn(4, 16)
+    assert all(map(torch.equal, model(narrow, wide, a, b), (a + a, b + b)))
+    assert narrow.misses() == wide.misses() == {}
+    with pytest.warns(FallbackWarning, match="cols=8"), pytest.raises(KernelMissError, match="cols=16"):
+        model(wide, narrow, a, b)
+    assert [dict(key.dims)["cols"] for each in (narrow, wide) for key in each.misses()] == [16, 8]
+
+
+def test_an_op_that_was_not_built_traces_and_falls_back(cache):
+    with pytest.warns(FallbackWarning):
+        kernels = kernelforge.load(cache, on_miss="fallback")
+    model, x = torch.compile(lambda x: kernels.silu_and_mul(x), fullgraph=True, backend="aot_eager"), torch.randn(3, 8)
+    with pytest.warns(FallbackWarning, match="no silu_and_mul kernel"):
+        assert_right("silu_and_mul", model(x), [x])
+
+
+def test_releases_may_declare_an_op_differently():
+    plain = declare("changing", ["right"], "float16").signature
+    scaled = plain._replace(scalars=("scale",))
+    first = make_traced(plain, lambda x: x.float(), -1)
+    second = make_traced(scaled, lambda x, scale: x.float() * scale, -2)
+    graph = make_fx(lambda x: first(x, None) + second(x, 3.0, None), tracing_mode="symbolic")(torch.ones(2, 3).half())
+    assert torch.equal(graph(torch.ones(5, 3).half()), torch.full((5, 3), 4.0))
+
+
+INVALID = {
+    "add: b has shape": lambda kernels, a: kernels.add(a, a[:, 1:]),
+    "add: b is float64": lambda kernels, a: kernels.add(a, a.double()),
+    "add: b must be a torch.Tensor": lambda kernels, a: kernels.add(a, 1.0),
+    "add: b needs a gradient": lambda kernels, a: kernels.add(a, a * WEIGHT),
+    "rope: is_neox must be one of True, False": lambda kernels, a: kernels.rope(a, a, is_neox=1),
+}
+WEIGHT = torch.tensor(2.0, requires_grad=True)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.parametrize("problem", INVALID)
+def test_an_invalid_call_is_named(cache_for, problem, fullgraph):
+    compiled = torch.compile(INVALID[problem], backend="aot_eager", fullgraph=fullgraph)
+    # What is found while tracing a whole graph reaches the caller inside an error of Dynamo's.
+    with pytest.raises((ArgumentError, torch._dynamo.exc.Unsupported) if fullgraph else ArgumentError, match=problem):
+        compiled(kernelforge.load(cache_for("cpu")), torch.ones(4, 64))
+
+
+def test_a_tensor_that_gives_no_output_shape_is_named(cache_for):
+    compiled = torch.compile(kernelforge.load(cache_for("cpu")).silu_and_mul, backend="aot_eager", fullgraph=True)
+    with pytest.raises(Exception, match=r"silu_and_mul: x has shape \[\]"):
+        compiled(torch.ones(()))
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, kernels):
+        super().__init__()
+        self.kernels, self.bias = kernels, torch.nn.Parameter(torch.randn(1024))
+
+    def forward(self, x):
+        return self.kernels.silu_and_mul(x) + self.bias
+
+
+TRACERS = {
+    "compile": lambda layer, x: torch.compile(copy.deepcopy(layer), backend="aot_eager", fullgraph=True),
+    "export": lambda layer, x: torch.export.export(
+        layer, (x,), dynamic_shapes=[[torch.export.Dim.DYNAMIC, None]]
+    ).module(),
+    "jit.trace": lambda layer, x: torch.jit.trace(layer, x[:3]),
+    "make_fx": lambda layer, x: make_fx(layer)(x[:3]),
+}
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_module_that_holds_the_kernels_is_traced_with_its_calls(fresh, device, tracer):
+    layer, x = Layer(fresh).to(device), torch.randn(8, 2048, device=device)
+    with torch.no_grad():
+        assert torch.equal(TRACERS[tracer](layer, x[:5])(x[5:]), layer(x[5:]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_reduce_overhead_replays_the_calls(fresh, device):
+    layer = Layer(fresh).to(device)
+    compiled = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
+    with torch.no_grad():
+        for x in torch.randn(5, 8, 2048, device=device):
+            assert torch.equal(compiled(x), layer(x))
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
