@@ -165,6 +165,10 @@ class Signature(NamedTuple):
     def form(self, dtype: str, options: Options) -> Form:
         return next(form for form in self.forms if (form.dtype, form.options) == (dtype, options))
 
+    def has_call_of(self, other: "Signature") -> bool:
+        """Whether they differ in no more than their summaries."""
+        return self._replace(summary=other.summary) == other
+
     def fits(self, variant: Variant) -> bool:
         """Whether a spec could give a variant, which may be from an earlier declaration."""
         return (

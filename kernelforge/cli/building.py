@@ -11,7 +11,7 @@ import click
 
 from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, count, origin, print_json, print_table
-from kernelforge.cli.targeting import spec_targets
+from kernelforge.cli.targeting import preferred_models, spec_targets
 from kernelforge.compiler.build import Builder, Built
 from kernelforge.compiler.choose import Chooser, names_model
 from kernelforge.compiler.gpu import present_gpu
@@ -54,9 +54,8 @@ def build(
     gc.set_threshold(100_000)
     specs, terminal, present = find_specs(spec_names), Terminal(), present_gpu()
     work = spec_targets(specs, targets, present, "building")
-    models = [model for model in (gpu, present and present.model) if model]
     with joined(address) as cluster:
-        builder = Builder(cache, models=models, jobs=jobs, cluster=cluster, progress=terminal)
+        builder = Builder(cache, models=preferred_models(gpu, present), jobs=jobs, cluster=cluster, progress=terminal)
         # These come first, so that they are there even if the untuned default does not compile.
         if candidates:
             from kernelforge.compiler.candidates import store_candidates

@@ -9,7 +9,7 @@ import click
 
 from kernelforge.cli import options
 from kernelforge.cli.output import count, print_json, print_table
-from kernelforge.cli.targeting import spec_targets
+from kernelforge.cli.targeting import preferred_models, spec_targets
 from kernelforge.compiler import explain as explaining
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.build import Builder
@@ -35,7 +35,7 @@ _PACKAGES = {"torch": "torch", "tvm_ffi": "apache-tvm-ffi", "tilelang": "tilelan
 def explain(spec_names: Sequence[str], targets: Sequence[Target], gpu: str | None, cache: Cache, as_json: bool) -> None:
     """Say what `build` would rebuild, and why."""
     specs, present = find_specs(spec_names), present_gpu()
-    builder = Builder(cache, models=[model for model in (gpu, present and present.model) if model])
+    builder = Builder(cache, models=preferred_models(gpu, present))
     changes = explaining.explain(builder, spec_targets(specs, targets, present, "explaining"))
     if as_json:
         print_json({"libraries": [change._asdict() for change in changes]})
@@ -64,7 +64,7 @@ def _tool(find: Callable[[], str]) -> str | None:
 
 def _misfits(release: Release, gpu: Gpu | None, driver: tuple[int, int] | None) -> list[str]:
     """Why the release cannot be served on this machine. One with no GPU may be only a builder."""
-    problems = list(filter(None, map(host.misfit, release.libraries)))[:1]
+    problems = host.misfits(release.libraries)[:1]
     built = release.targets
     if gpu and built:
         if not (target := best_target(gpu.capability, built)):

@@ -66,7 +66,7 @@ def _list_releases(cache: Cache, as_json: bool) -> None:
     listed: list[Json] = []
     for number, generation in readable_generations(cache):
         try:
-            libraries = cache.read_release(generation.release).libraries
+            release = cache.read_release(generation.release)
             written = datetime.fromtimestamp(cache.generation_path(number).stat().st_mtime, timezone.utc)
         except (DamagedError, FileNotFoundError) as damage:
             Terminal().notice(f"generation {number}: {damage}")
@@ -76,8 +76,8 @@ def _list_releases(cache: Cache, as_json: bool) -> None:
                 "generation": number,
                 "release": generation.release,
                 "time": written.isoformat(timespec="seconds"),
-                "targets": sorted({library.target for library in libraries}),
-                "specs": sorted({item.spec for library in libraries for item in library.served}),
+                "targets": release.targets,
+                "specs": sorted({spec for spec, _ in release.specs}),
             }
         )
     if as_json:

@@ -32,7 +32,7 @@ def rollback(release_id: str | None, cache: Cache, as_json: bool) -> None:
 
 @click.command()
 @click.argument("names", metavar="SPEC...", nargs=-1, required=True)
-@click.option("--target", "targets", type=options.target, multiple=True, help="Repeatable. Default: every target.")
+@options.built_targets
 @options.plugins
 @options.jobs
 @options.common
@@ -54,12 +54,7 @@ def drop(
     from kernelforge.spec import read_spec
 
     release, wanted = cache.current(), [target.name for target in targets]
-    held = {
-        (item.spec, library.target)
-        for library in release.libraries
-        for item in library.served
-        if library.target in (wanted or [library.target])
-    }
+    held = {(spec, target) for spec, target in release.specs if not wanted or target in wanted}
     known = sorted({spec for spec, _ in held})
     specs = {name: read_spec(Path(name)) for name in names if name not in known and os.path.isfile(name)}
     names = [specs[name].name if name in specs else name for name in names]

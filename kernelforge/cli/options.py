@@ -41,6 +41,9 @@ targets = click.option(
     multiple=True,
     help=f"Repeatable: {', '.join(TARGETS)}. Default: the spec's, else the GPU present, else cpu.",
 )
+built_targets = click.option(
+    "--target", "targets", type=target, multiple=True, help="Repeatable. Default: every target."
+)
 gpu = click.option("--gpu", metavar="MODEL", help="Prefer the tuning records of this GPU model, such as H100.")
 device_target = click.option(
     "--target", type=target, help="What to measure. Default: the specs' target, else the GPU present, else cpu."

@@ -12,7 +12,6 @@ from kernelforge.errors import printable
 from kernelforge.store import host, wheel
 from kernelforge.store.bundle import make_bundle, write_folder
 from kernelforge.store.cache import Cache
-from kernelforge.store.release import Release
 from kernelforge.targets import Target
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def _checked_by(check: Callable[[str], object]) -> Callable[[str], str]:
     metavar="VERSION",
     help="Default: 0+r and the release's id.",
 )
-@click.option("--target", "targets", type=options.target, multiple=True, help="Repeatable. Default: every target.")
+@options.built_targets
 @_release
 @options.common
 def export(
@@ -104,13 +103,9 @@ def pull(url: str, release_id: str | None, cache: Cache, as_json: bool) -> None:
     _report(transfer.pull(cache, Remote(url), release_id, Terminal()), printable(str(cache.path)), as_json)
 
 
-def _specs(release: Release) -> set[tuple[str, str]]:
-    return {(item.spec, library.target) for library in release.libraries for item in library.served}
-
-
 def _report(done: "Transfer", place: str, as_json: bool) -> None:
     size = sum(done.moved.values())
-    if lost := sorted(_specs(done.replaced) - _specs(done.release)):
+    if lost := sorted(done.replaced.specs - done.release.specs):
         specs = ", ".join(f"{spec} on {target}" for spec, target in lost)
         Terminal().notice(f"unlike release {done.replaced.id}, which it replaces, this one lacks the specs {specs}")
     if as_json:

@@ -29,6 +29,11 @@ def _default_target(gpu: Gpu | None, doing: str) -> Target:
     return CPU
 
 
+def preferred_models(named: str | None, gpu: Gpu | None) -> list[str]:
+    """The GPU models whose tuning records a build takes first."""
+    return [model for model in (named, gpu and gpu.model) if model]
+
+
 def measured_target(specs: Sequence[Spec], named: Target | None) -> Target | None:
     """The named target, else the specs' only one. None leaves it to the device."""
     stated = {name for spec in specs for name in spec.targets or TARGETS}

@@ -16,7 +16,7 @@ from kernelforge.compiler.candidates import missing_tool
 from kernelforge.errors import BuildError, CacheError, printable
 from kernelforge.keys import Json
 from kernelforge.spec import find_specs
-from kernelforge.store import tuning
+from kernelforge.store import documents, tuning
 from kernelforge.store.cache import Cache
 from kernelforge.targets import CPU, Target
 from kernelforge.tuner.search import Search, Tuned
@@ -131,8 +131,7 @@ def merge(sources: Sequence[Path], cache: Cache, as_json: bool) -> None:
     """
     found = [records for source in sources for records in _records_in(source)]
     cache.prepare()
-    for notice in tuning.salvage(cache.tuning):
-        Terminal().notice(notice)
+    tuning.salvage(cache.tuning, Terminal())
     taken = sum(tuning.merge_records(cache.tuning, records) for records in found)
     read = sum(map(len, found))
     if as_json:
@@ -143,7 +142,7 @@ def merge(sources: Sequence[Path], cache: Cache, as_json: bool) -> None:
 
 def _records_in(source: Path) -> list[list[tuning.Record]]:
     paths = tuning.record_files(source / "tuning")
-    if not (paths or (source / "format.json").exists()):
+    if not (paths or (source / documents.FORMAT_FILE).exists()):
         paths = tuning.record_files(source) or tuning.record_files(source, depth=1)
     if not paths:
         raise CacheError(f"{printable(str(source))} holds no tuning records")

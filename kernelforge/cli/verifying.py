@@ -32,7 +32,7 @@ def verify(numerics: bool, target: Target | None, plugins: Sequence[Path], cache
     lines = []
     if release and not problems:
         lines.append(f"release {release.id} is whole, and needs {host.describe_needs(release.libraries)}")
-        notes += list(filter(None, map(host.misfit, release.libraries)))[:1]
+        notes += host.misfits(release.libraries)[:1]
         if numerics:
             with contextlib.redirect_stdout(sys.stderr):
                 document["numerics"] = ran = _run(cache, release, target, plugins, terminal, problems)

@@ -107,8 +107,7 @@ class Builder:
     ) -> Built:
         """`drop` has the name of a spec and of a target for each spec to remove. Other specs may need `plugins`."""
         self.cache.prepare()
-        for notice in tuning.salvage(self.cache.tuning):
-            self.progress.notice(notice)
+        tuning.salvage(self.cache.tuning, self.progress)
         planned, plugins = self.plan(work), [*plugins, *ops_of(spec for spec, _ in work).values()]
         if work and not planned:
             raise BuildError("there is nothing to build; name a target that these ops have kernels for with --target")

@@ -10,7 +10,6 @@ from kernelforge.compiler.plan import by_priority, carry_over, plan_library
 from kernelforge.errors import BuildError, printable
 from kernelforge.ops.declaration import Op
 from kernelforge.ops.plugins import by_name, describe_plugin, op_behind
-from kernelforge.signature import Signature
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import Library, Served
 from kernelforge.targets import TARGETS
@@ -53,7 +52,7 @@ def _check_same_op(library: Library, op: Op, spec: str) -> None:
     """A server has one function for an op, whatever the device."""
     if library.plugin != op.plugin:
         problem = f"{describe_plugin(library.plugin)}, and this one is {describe_plugin(op.plugin)}"
-    elif op.plugin and _call_of(library.signature) != _call_of(op.signature):
+    elif op.plugin and not op.signature.has_call_of(library.signature):
         problem = "declared with other arguments"
     else:
         return
@@ -61,10 +60,6 @@ def _check_same_op(library: Library, op: Op, spec: str) -> None:
         f"spec {printable(spec)} gave this cache a {op.name} for {library.target} that is {problem};"
         " build that spec and target in the same command, or drop it"
     )
-
-
-def _call_of(signature: Signature) -> Signature:
-    return signature._replace(summary="")
 
 
 def _lack(library: Library, spec: str) -> str:

@@ -38,9 +38,11 @@ def _entry(op: Op) -> Json:
 def spec_schema(ops: Mapping[str, Op]) -> Json:
     families: list[tuple[list[str], Json]] = []
     for name, op in sorted(ops.items()):
-        if not any(rules == _entry(op) for _, rules in families):
-            families.append(([], _entry(op)))
-        next(names for names, rules in families if rules == _entry(op)).append(name)
+        own = _entry(op)
+        if alike := next((names for names, rules in families if rules == own), None):
+            alike.append(name)
+        else:
+            families.append(([name], own))
 
     described = {
         "op": "An op, or a list of ops with the same dimensions",

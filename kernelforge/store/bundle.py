@@ -52,7 +52,7 @@ def write_folder(bundle: Bundle, folder: Path) -> None:
             return
         raise CacheError(f"{printable(str(folder))} exists and is not empty; export to a new folder")
     # An existing folder may be a mount point or a shell's own, which cannot be replaced. Its generation goes in last.
-    staged = (folder if folder.is_dir() else folder.parent) / (files.STAGING_PREFIX + os.urandom(12).hex())
+    staged = (folder if folder.is_dir() else folder.parent) / files.unique_name(files.STAGING_PREFIX)
     try:
         for name, data in bundle.contents.items():
             files.write(staged / name, data)

@@ -7,7 +7,6 @@ or lost its bin, in which case it starts again.
 
 import contextlib
 import errno
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -25,7 +24,7 @@ def _named(root: Path, prefix: str) -> list[Path]:
 @contextlib.contextmanager
 def claim(root: Path, paths: Iterable[Path]) -> Iterator[None]:
     """Within this, any of these files of a cache that is found to exist stays."""
-    path = root / (CLAIM_PREFIX + os.urandom(12).hex())
+    path = root / files.unique_name(CLAIM_PREFIX)
     try:
         try:
             path.write_text("\n".join(each.relative_to(root).as_posix() for each in paths))
@@ -50,7 +49,7 @@ def claimed(root: Path) -> set[Path]:
 
 @contextlib.contextmanager
 def new_bin(root: Path) -> Iterator[Path]:
-    path = root / (BIN_PREFIX + os.urandom(12).hex())
+    path = root / files.unique_name(BIN_PREFIX)
     try:
         path.mkdir()
     except OSError as error:

@@ -1,10 +1,11 @@
 """Removing what no kept release needs, beside running builds and servers, without a lock."""
 
 import contextlib
+import functools
 import os
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,7 +40,15 @@ def _changed_since(path: Path, moment: float) -> bool:
     return False
 
 
-def _needed(cache: Cache, keep: int, since: float) -> tuple[list[str], set[Path]]:
+def _files_of(cache: Cache, release_id: str) -> set[Path]:
+    paths = {cache.manifest_path(release_id)}
+    with contextlib.suppress(files.DamagedError):
+        for library in cache.read_release(release_id).libraries:
+            paths |= {cache.library_path(library), *map(cache.object_path, library.objects)}
+    return paths
+
+
+def _needed(cache: Cache, keep: int, since: float, files_of: Callable[[str], set[Path]]) -> tuple[list[str], set[Path]]:
     """The releases to keep, and their files. One that was current after `since` may have a reader, and so stays."""
     # A publisher drops its claim once it has made its generation, so the claims are read first.
     needed, highest = claims.claimed(cache.path), cache.highest()
@@ -51,12 +60,7 @@ def _needed(cache: Cache, keep: int, since: float) -> tuple[list[str], set[Path]
         was_current = number > highest or _changed_since(cache.generation_path(number), since)
     # A recent manifest may be about to be published.
     recent = [path.stem for path in (cache.path / "releases").glob("*.json") if _changed_since(path, since)]
-    for release_id in (*kept, *recent):
-        needed.add(cache.manifest_path(release_id))
-        with contextlib.suppress(files.DamagedError):
-            for library in cache.read_release(release_id).libraries:
-                needed |= {cache.library_path(library), *map(cache.object_path, library.objects)}
-    return list(kept), needed
+    return list(kept), needed.union(*map(files_of, (*kept, *recent)))
 
 
 def _unneeded(cache: Cache, needed: Collection[Path], highest: int) -> Iterator[Path]:
@@ -91,10 +95,10 @@ def collect(cache: Cache, *, keep: int, min_age: float, dry_run: bool) -> Collec
     since, removed = time.time() - min_age, dict[Path, int]()
     while True:
         with contextlib.nullcontext() if dry_run else claims.new_bin(cache.path) as into:
-            highest = cache.highest()
-            kept, needed = _needed(cache, keep, since)
+            highest, files_of = cache.highest(), functools.cache(functools.partial(_files_of, cache))
+            kept, needed = _needed(cache, keep, since, files_of)
             old = [path for path in _unneeded(cache, needed, highest) if not _changed_since(path, since)]
-            spared = len({*_unneeded(cache, _needed(cache, keep, float("inf"))[1], highest)}.difference(old))
+            spared = len({*_unneeded(cache, _needed(cache, keep, float("inf"), files_of)[1], highest)}.difference(old))
             for path in (*old, *_leftovers(cache)):
                 try:
                     size = path.lstat().st_size

@@ -37,6 +37,11 @@ def damaged(where: object, why: str) -> DamagedError:
     return DamagedError(f"{where} is damaged: {why}{_ADVICE}")
 
 
+def unique_name(prefix: str) -> str:
+    """For a temporary file or folder. `gc` knows those that a dead writer left by this form."""
+    return prefix + os.urandom(12).hex()
+
+
 def names_in(folder: Path) -> list[str]:
     try:
         return os.listdir(folder)
@@ -94,7 +99,7 @@ def decode(where: object, data: bytes) -> Json:
 
 @contextlib.contextmanager
 def _staged(path: Path, data: bytes) -> Iterator[Path]:
-    staged = path.with_name(STAGING_PREFIX + os.urandom(12).hex())
+    staged = path.with_name(unique_name(STAGING_PREFIX))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

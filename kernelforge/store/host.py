@@ -45,3 +45,7 @@ def misfit(library: Library) -> str | None:
         has = f"glibc {dotted(found)}" if found else "another C library"
         return f"{library.filename} needs glibc {dotted(library.glibc)}, but this host has {has}; build on one like it"
     return None
+
+
+def misfits(libraries: Iterable[Library]) -> list[str]:
+    return list(filter(None, map(misfit, libraries)))

@@ -122,6 +122,11 @@ class Release(NamedTuple):
     def targets(self) -> list[str]:
         return sorted({library.target for library in self.libraries})
 
+    @property
+    def specs(self) -> set[tuple[str, str]]:
+        """The name of each spec, with that of each target that it was built for."""
+        return {(item.spec, library.target) for library in self.libraries for item in library.served}
+
     def library_for(self, op: str, capability: tuple[int, int]) -> Library | None:
         """The one that serves an op on a device."""
         built = {library.target: library for library in self.libraries if library.op == op}

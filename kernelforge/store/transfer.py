@@ -113,8 +113,7 @@ def _fetch(cache: Cache, remote: Remote, release_id: str | None, progress: Progr
 
 
 def pull(cache: Cache, remote: Remote, release_id: str | None, progress: Progress) -> Transfer:
-    for notice in tuning.salvage(cache.tuning):
-        progress.notice(notice)
+    tuning.salvage(cache.tuning, progress)
     try:
         release, moved = _fetch(cache, remote, release_id, progress)
     except files.DamagedError as damage:

@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
 from kernelforge.errors import CacheError
 from kernelforge.keys import Config, Json, Key
+from kernelforge.progress import Progress
 from kernelforge.store import files
 from kernelforge.store.documents import check_format
 
@@ -125,7 +126,7 @@ def merge_records(root: Path, records: list[Record]) -> int:
     return new
 
 
-def salvage(root: Path) -> Iterator[str]:
+def salvage(root: Path, progress: Progress) -> None:
     """Set each damaged file aside, keep the records on its whole lines, and say so."""
     for path in record_files(root):
         try:
@@ -142,7 +143,7 @@ def salvage(root: Path) -> Iterator[str]:
                 files.write(path, encode(latest(records)))
             else:
                 path.unlink(missing_ok=True)
-            yield f"{damage.summary}; kept {len(records):,} of its records, and a copy of it as {aside.name}"
+            progress.notice(f"{damage.summary}; kept {len(records):,} of its records, and a copy of it as {aside.name}")
 
 
 def latest(records: Iterable[Record]) -> list[Record]:

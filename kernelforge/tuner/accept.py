@@ -78,7 +78,7 @@ def accept(
 ) -> Accepted:
     """At both ends of each bucket, check the call as it is dispatched, and each kernel that has not yet run there."""
     op = op_behind(library.op, library.plugin, plugins)
-    if library.plugin and (op is None or op.signature[2:] != library.signature[2:]):
+    if library.plugin and (op is None or not op.signature.has_call_of(library.signature)):
         advice = "name that folder with --plugin" if library.plugin == FOLDER else "install that package"
         why = f"its reference is {describe_plugin(library.plugin)}; {advice}, as it was for the build"
         return Accepted(0, 0, 0, [f"cannot check {library.op}: {why}"])

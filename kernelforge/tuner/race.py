@@ -1,5 +1,6 @@
 """Ranking configs by their times. Clear losers leave early, and the rest run side by side."""
 
+import itertools
 import math
 import random
 import statistics
@@ -29,9 +30,12 @@ def rounds(samples: Mapping[Name, Sample]) -> Iterator[dict[Name, float]]:
         chance.shuffle(order)
 
 
+def _medians_of(taken: Sequence[Mapping[Name, float]], names: Iterable[Name]) -> dict[Name, float]:
+    return {name: statistics.median(times[name] for times in taken) for name in names}
+
+
 def medians(samples: Mapping[Name, Sample], count: int) -> dict[Name, float]:
-    taken = [times for _, times in zip(range(count), rounds(samples), strict=False)]
-    return {name: statistics.median(times[name] for times in taken) for name in samples}
+    return _medians_of(list(itertools.islice(rounds(samples), count)), samples)
 
 
 def _beats(challenger: Name, holder: Name, taken: Sequence[Mapping[Name, float]]) -> bool:
@@ -45,8 +49,8 @@ def _beats(challenger: Name, holder: Name, taken: Sequence[Mapping[Name, float]]
 
 def race(samples: Mapping[Name, Sample], classes: Iterable[Collection[Name]], holder: Name | None) -> dict[Name, float]:
     """Each one's microseconds, best first. Each class needs a winner of its own, and `holder` is the present one."""
-    heats = [times for _, times in zip(range(_HEATS), rounds(samples), strict=False)]
-    times = {name: statistics.median(each[name] for each in heats) for name in samples}
+    heats = list(itertools.islice(rounds(samples), _HEATS))
+    times = _medians_of(heats, samples)
     finalists: dict[Name, Sample] = {}
     for members in ([name for name in samples if name in each] for each in classes):
         limit = _CLEAR_LOSS * min((times[name] for name in members), default=0)
@@ -58,7 +62,7 @@ def race(samples: Mapping[Name, Sample], classes: Iterable[Collection[Name]], ho
         is_enough = len(finalists) < 2 or time.monotonic() > deadline
         if len(finals) == _FINALS or (len(finals) >= _FEWEST_FINALS and is_enough):
             break
-    times |= {name: statistics.median(each[name] for each in finals) for name in finalists}
+    times |= _medians_of(finals, finalists)
     ranked = sorted(samples, key=lambda name: (name not in finalists, times[name]))
     if holder is not None and holder in finalists:
         ahead = [name for name in ranked[: ranked.index(holder)] if _beats(name, holder, finals)]

@@ -48,8 +48,7 @@ class Search:
         self._builder, self._cache, self._site, self._timeout = builder, builder.cache, site, timeout
         self._model, self._target, _ = site.machine
         self._cache.prepare()
-        for notice in salvage(self._cache.tuning):
-            builder.progress.notice(notice)
+        salvage(self._cache.tuning, builder.progress)
         self._points, self._families = find_points(specs, self._target), families(specs, self._target)
         self._choosers = {
             name: Chooser(self._cache, op, self._target, [self._model]) for name, op in ops_of(specs).items()
