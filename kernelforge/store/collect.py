@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelforge.errors import CacheError
-from kernelforge.store import claims, files, history
+from kernelforge.store import claims, documents, files, history
 from kernelforge.store.cache import Cache
 
 #: No writer takes this long over one file, so an older staged one, claim or bin is a dead writer's.
 _STAGING_SECONDS = 3600
 #: Anything else in a cache's folders is not ours to remove. Generations go first, so that none outlives its files.
 _OURS = {
-    "generations": r"[0-9]{8,}\.(json|spare)",
-    "releases": r"[0-9a-f]{16}\.json",
+    "generations": documents.GENERATION_FILE.pattern,
+    "releases": rf"{documents.RELEASE_ID.pattern}\.json",
     "libraries": r"\w+-\w+-[0-9a-f]{16}\.so",
     "objects": r"[0-9a-f]{64}",
     "candidates": r"[0-9a-f]{64}",

@@ -13,7 +13,7 @@ FORMAT = 1
 FORMAT_FILE = "format.json"
 _ID_DIGITS = 16
 RELEASE_ID = re.compile(f"[0-9a-f]{{{_ID_DIGITS}}}")
-_GENERATION_FILE = re.compile(r"([0-9]{8,18})\.(json|spare)")
+GENERATION_FILE = re.compile(r"([0-9]{8,18})\.(json|spare)")
 
 
 def check_format(where: object, document: Json, supported: int = FORMAT) -> None:
@@ -47,7 +47,7 @@ def generation_file(number: int, suffix: str = "json") -> str:
 
 def generation_numbers(names: Iterable[str]) -> list[int]:
     """Those that the names of files stand for, newest first. A spare shows a generation whose own file is lost."""
-    return sorted({int(found[1]) for found in map(_GENERATION_FILE.fullmatch, names) if found}, reverse=True)
+    return sorted({int(found[1]) for found in map(GENERATION_FILE.fullmatch, names) if found}, reverse=True)
 
 
 def write_manifest(libraries: Iterable[Library]) -> tuple[Release, bytes]:

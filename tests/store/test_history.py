@@ -69,7 +69,7 @@ def test_gc_spares_what_is_recent_and_removes_only_its_own_files(seeded, release
         return cli_json("gc", "--keep", 2, *flags, "--cache", seeded)
 
     litter = [f"objects/{'0' * 64}", f"libraries/{files.STAGING_PREFIX}{'0' * 24}"]
-    for name in (*litter, "objects/notes.txt", "libraries/mine.so", "README"):
+    for name in (*litter, "objects/notes.txt", "libraries/mine.so", f"generations/{0:020}.json", "README"):
         (seeded / name).write_text("text")
     assert (gc()["removed"], gc()["spared"]) == ([], 5)
     age(seeded)
