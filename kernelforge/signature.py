@@ -83,6 +83,13 @@ class Form(NamedTuple):
         return [tensor[1:] for tensor in self.tensors].index(self.tensors[index][1:])
 
 
+class Violation(NamedTuple):
+    """Why no call can have some sizes."""
+
+    dims: tuple[str, ...]
+    reason: str
+
+
 class Signature(NamedTuple):
     op: str
     summary: str
@@ -122,6 +129,11 @@ class Signature(NamedTuple):
         """The keyword-only parameters."""
         keywords = {name: value for name, value in self.selection(()).items() if name not in self.positional}
         return {**keywords, **dict.fromkeys([*self.scalars, *["out"] * self.takes_out]), **self.numbers}
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The names of all the parameters, in order."""
+        return *self.positional, *self.defaults
 
     @property
     def parameters(self) -> str:
@@ -191,13 +203,12 @@ class Signature(NamedTuple):
         fixed = tuple(item for item, dim in zip(key.dims, self.dims, strict=True) if not dim.ranged)
         return key._replace(dims=fixed)
 
-    def violation(self, sizes: Mapping[str, int]) -> str | None:
-        """Why no call can have these sizes, if that is so."""
+    def violation(self, sizes: Mapping[str, int]) -> Violation | None:
         for name, _, _, multiple, at_most in self.dims:
             if sizes[name] % multiple:
-                return f"{name}={sizes[name]} must be a multiple of {multiple}"
+                return Violation((name,), f"{name}={sizes[name]} must be a multiple of {multiple}")
             if at_most and sizes[name] > sizes.get(at_most, sizes[name]):
-                return f"{name}={sizes[name]} must be at most {at_most}={sizes[at_most]}"
+                return Violation((name, at_most), f"{name}={sizes[name]} must be at most {at_most}={sizes[at_most]}")
         return None
 
     def check_names(self) -> None:

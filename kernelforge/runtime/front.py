@@ -83,7 +83,7 @@ def make_front(dispatcher: Dispatcher, mode: int, handle: int | None = None) -> 
         names["_in_jit_trace"] = getattr(torch._C, "_is_tracing", bool)
         names["_dispatch_modes"] = getattr(torch._C, "_len_torch_dispatch_stack", torch.compiler.is_compiling)
         names |= {"_in_dynamo": torch.compiler.is_dynamo_compiling, "_traced": _Traced(dispatcher, mode, handle)}
-        passed = ", ".join([*signature.positional, *signature.defaults])
+        passed = ", ".join(signature.arguments)
         body.insert(0, f"if _in_dynamo() or _dispatch_modes() or _in_jit_trace(): return _traced.call({passed})")
     front = source.define(signature, manual.header(signature), body, names)
     front.__doc__ = manual.docstring(signature)

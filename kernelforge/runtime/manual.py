@@ -59,7 +59,7 @@ def docstring(signature: Signature) -> str:
     parts = [
         signature.summary,
         f"The tensors are on one device and, unless noted, of one dtype: {dtypes}.",
-        "Args:" + "".join(f"\n    {name}: {parameters[name]}" for name in (*signature.positional, *signature.defaults)),
+        "Args:" + "".join(f"\n    {name}: {parameters[name]}" for name in signature.arguments),
     ]
     if signature.outputs:
         parts.append("Returns:" + "".join(f"\n    {name}: {_tensor(signature, name)}" for name in signature.outputs))

@@ -79,9 +79,9 @@ def fit(
 
     sizes = {dim.name: 0 for dim in signature.dims} | found.sizes
     if violation := signature.violation(sizes):
-        sources = dict.fromkeys(source for dim, source in found.sources.items() if f"{dim}=" in violation)
+        sources = dict.fromkeys(source for dim, source in found.sources.items() if dim in violation.dims)
         origins = " and ".join(f"{name} has shape {shape}" for name, shape in shapes.values() if name in sources)
-        return Misfit(len(form.tensors), origins, f", but {violation}", None)
+        return Misfit(len(form.tensors), origins, f", but {violation.reason}", None)
     return Key(signature.op, form.dtype, form.options, tuple((dim.name, sizes[dim.name]) for dim in signature.dims))
 
 

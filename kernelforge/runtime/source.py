@@ -34,7 +34,7 @@ def define(signature: Signature, header: str, body: Sequence[str], names: Mappin
 
 def arguments(signature: Signature) -> str:
     """An expression for every argument by name."""
-    return "{" + ", ".join(f"{name!r}: {name}" for name in (*signature.positional, *signature.defaults)) + "}"
+    return "{" + ", ".join(f"{name!r}: {name}" for name in signature.arguments) + "}"
 
 
 def for_each_selection(signature: Signature, steps: Callable[[int], Sequence[str]], otherwise: str) -> list[str]:

@@ -33,7 +33,7 @@ _loaded: dict[tuple[str, int], Loaded] = {}
 
 
 def parameters(signature: Signature, *, with_out: bool) -> list[str]:
-    return [name for name in (*signature.positional, *signature.defaults) if with_out or name != "out"]
+    return [name for name in signature.arguments if with_out or name != "out"]
 
 
 def _schema(signature: Signature, *, with_out: bool) -> str:

@@ -128,11 +128,11 @@ def suggest_from_model(path: Path, *, tokens: int, tp: int, dtype: str | None) -
     variants = sorted({need for need in needs if isinstance(need, Variant)})
     for variant in variants:
         sizes = dict(variant.highest.dims)
-        problems = [
-            f"{name}={size} must be from 1 to 2**40" for name, size in sizes.items() if not 0 < size <= MAX_SIZE
-        ]
-        if problem := problems[0] if problems else known_ops()[variant.op].signature.violation(sizes):
-            raise config.error(f"{variant.op}'s {problem}")
+        for name, size in sizes.items():
+            if not 0 < size <= MAX_SIZE:
+                raise config.error(f"{variant.op}'s {name}={size} must be from 1 to 2**40")
+        if violation := known_ops()[variant.op].signature.violation(sizes):
+            raise config.error(f"{variant.op}'s {violation.reason}")
 
     notes = [f"For a {quote(kind)} model in {dtype}, with --max-tokens {tokens} and --tp {tp}."]
     if kind not in KNOWN_TYPES:

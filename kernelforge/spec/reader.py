@@ -83,7 +83,7 @@ def _requests(entry: Node, ops: Mapping[str, Op], room: int) -> Iterator[Request
             for spans in itertools.product(*axes.values()):
                 dims = _with_defaults(op, dict(zip(axes, spans, strict=True)))
                 if violation := op.signature.violation({dim: span.hi for dim, span in dims}):
-                    raise shape.error(f"{name}'s {violation}")
+                    raise shape.error(f"{name}'s {violation.reason}")
                 points = tuple(tuning_points(span, tune_at.get(dim)) for dim, span in dims)
                 for dtype, chosen in itertools.product(dtypes, options):
                     yield Request(Variant(name, dtype, chosen, dims), tuple(sorted(strategies)), points)
