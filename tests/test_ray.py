@@ -8,13 +8,14 @@ import tempfile
 from typing import NamedTuple
 
 import pytest
+import torch
 
 from kernelforge import BuildError
 from kernelforge.compiler.gpu import Gpu
 from kernelforge.store.tuning import read_records
 from kernelforge.targets import TARGETS
 from kernelforge.tuner.stations import choose_places
-from tests.helpers import add_entry, build, cli, contents, environment, finish, python, start, write_spec
+from tests.helpers import add_entry, build, cli, cli_json, contents, environment, finish, python, start, write_spec
 
 #: For a plugin: notes where it runs, and the first time that is under Ray, kills Ray's own worker.
 HOOK = """
@@ -83,13 +84,14 @@ def test_a_build_gives_the_bytes_of_a_local_one_though_a_worker_is_killed(ray, s
     assert contents(tmp_path / "remote") == contents(tmp_path / "local")
 
 
-def test_tuning_loses_nothing_when_a_worker_is_killed(ray, spec, cache, tmp_path):
+def test_tuning_loses_nothing_when_a_worker_is_killed(ray, spec, device, target, cache, tmp_path):
     (tmp_path / "kernel-killed").touch()
-    ray.run("tune", spec, "--target", "cpu", "--cache", cache)
+    place = ("--target", "cpu") if device == "cpu" else ("--gpu", torch.cuda.get_device_name())
+    ray.run("tune", spec, *place, "--cache", cache)
     assert (tmp_path / "reference-killed").exists() and ran_on_the_nodes(ray, tmp_path / "reference")
     assert [(len(each.timings), each.rejected) for each in read_records(cache / "tuning", "axpy")] == [(1, {})] * 10
     cli("merge", cache, "--cache", tmp_path / "local")
-    assert build(tmp_path / "local", spec)["release"] == build(cache, spec)["release"]
+    assert build(tmp_path / "local", spec, target=target)["release"] == cli_json("ls", "--cache", cache)["release"]
 
 
 def test_a_worker_has_its_gpu_to_itself_and_a_node_with_other_tools_is_refused(ray, tmp_path):

@@ -1,6 +1,6 @@
 """Run as a program: a Ray cluster of two nodes on loopback, which prints its address and lasts until stdin closes.
 
-Each node has a temporary folder of its own, and claims a GPU that it does not have.
+Each node has a temporary folder of its own, and claims the first GPU, whether or not the machine has one.
 """
 
 import os
