@@ -50,3 +50,10 @@ def test_winners_are_near_the_best_under_noise():
         speeds = dict(enumerate(random.Random(seed).uniform(1, 1.5) + at / 200 for at in range(20)))
         times, _ = run(speeds, noise=0.01, holder=seed % 20, seed=seed)
         assert speeds[next(iter(times))] <= 1.02 * min(speeds.values())
+
+
+def test_finals_go_on_while_noise_could_hide_a_gain():
+    """A chip at its power limit is this noisy."""
+    for seed in range(100):
+        times, order = run({"old": 1.025, "new": 1}, noise=0.02, holder="old", seed=seed)
+        assert next(iter(times)) == "new" and order.count("old") <= 115
