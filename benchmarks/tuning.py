@@ -2,15 +2,17 @@
 
 Usage: python -m benchmarks.tuning [SPEC...]
 
-The exhaustive search takes a seeded sample of the points, and times every right config in every round.
+The shipped records are hidden, since their winners would start with an advantage. The exhaustive search takes a seeded
+sample of the points, and times every right config in every round.
 """
 
 import json
 import random
+import subprocess
 import sys
 import time
 
-from benchmarks.common import run_kernelforge, scratch
+from benchmarks.common import scratch
 from kernelforge.compiler.candidates import families, find_candidates
 from kernelforge.ops.plugins import Parcel
 from kernelforge.spec import find_specs
@@ -23,11 +25,13 @@ from kernelforge.tuner.points import find_points
 from kernelforge.tuner.race import medians
 
 SAMPLE, ROUNDS = 40, 101
+_WITHOUT_RECORDS = "from kernelforge import cli, shipped; shipped.TUNING /= 'none'; cli.main()"
 
 
 def main(*names: str) -> None:
     cache, start = Cache(scratch()), time.perf_counter()
-    tuned = json.loads(run_kernelforge("tune", *names, "--cache", cache.path, "--json"))
+    command = [sys.executable, "-c", _WITHOUT_RECORDS, "tune", *names, "--cache", str(cache.path), "--json"]
+    tuned = json.loads(subprocess.check_output(command))
     rejected = sum(len(point["rejected"]) for point in tuned["points"])
     seconds = time.perf_counter() - start
     print(f"{len(tuned['points'])} points on {tuned['device']} in {seconds:.0f} s; {rejected} rejections")
