@@ -50,7 +50,7 @@ def test_a_new_op_is_tuned_benchmarked_shipped_and_served_without_its_code(devic
         import sys, torch, kernelforge
         sys.modules["tilelang"] = None
         kernels, a = kernelforge.load(sys.argv[1]), torch.ones(3, 40, device=sys.argv[2])
-        print(*(float(kernels.axpy(a, a, **more).mean()) for more in ({}, {"alpha": None}, {"alpha": 0})))
+        print(*(kernels.axpy(a, a, **more).unique().item() for more in ({}, {"alpha": None}, {"alpha": 0})))
         print([name for name in sys.modules if "plugin" in name and name.startswith("kernelforge")])
     """
     assert python(program, tmp_path / "bundle", device, PATH="") == "3.0 3.0 1.0\n[]\n"
