@@ -41,9 +41,9 @@ def build(kernel: Kernel) -> PrimFunc:
                 weights[col] = weight[col]
                 sums[col] = wide(x[row, col]) + wide(residual[row, col])
                 squares[col] = sums[col] * sums[col]
+            T.copy(sums, total[row, 0])
             T.reduce_sum(squares, norm, dim=0)
             for col in T.Parallel(padded):
-                total[row, col] = sums[col]
                 y[row, col] = sums[col] * T.rsqrt(norm[0] / cols + eps) * wide(weights[col])
 
     return on_gpu
