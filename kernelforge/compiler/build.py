@@ -4,13 +4,16 @@ import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.compiler.choose import Chooser
-from kernelforge.compiler.link import LinkPlan, link
+from kernelforge.compiler.link import LinkPlan, host_units, link
 from kernelforge.compiler.merge import Slot, draft_library, merge
 from kernelforge.compiler.plan import plan_request
+from kernelforge.compiler.toolchain import compile_unit
 from kernelforge.errors import BuildError
 from kernelforge.ops.declaration import Op
 from kernelforge.progress import SILENT, Progress
@@ -78,10 +81,14 @@ class Builder:
             with open_compiler(self.jobs, self.cluster) as compiler:
                 held |= compile_objects(self.cache, missing, compiler, self.progress)
         self._compiled.update(item.key for item in missing)
+        members = [[held[item.key] for item in plan.objects] for plan in plans]
+        units = dict.fromkeys(chain(*map(host_units, (plan.target for plan in plans), members)))
         binaries, pool = [], ThreadPoolExecutor(None if self.cluster else self.jobs)
         try:
             with self.progress.task("linking", len(plans)) as advance:
-                for binary in pool.map(lambda plan: link(plan, [held[item.key] for item in plan.objects]), plans):
+                # These are queued first, so a link never waits for one that has no thread.
+                compiling = {unit: pool.submit(compile_unit, unit) for unit in units}
+                for binary in pool.map(partial(link, compiled=lambda unit: compiling[unit].result()), plans, members):
                     binaries.append(binary)
                     advance()
         finally:

@@ -188,5 +188,5 @@ def write_glue(
         return "{\n" + "".join(f"  {line}\n" for line in ["const kf_view *t = call->tensors;", *lines]) + "}\n"
 
     refusal = body([*scope.refusals(), "return NULL;"])
-    text = f"static const char *refusal_{symbol}(const kf_call *call) {refusal}"
-    return f"{declaration}{text}static bool run_{symbol}(kf_call *call) {body(run)}", shared_bytes
+    text = f"const char *refusal_{symbol}(const kf_call *call) {refusal}"
+    return f"{declaration}{text}bool run_{symbol}(kf_call *call) {body(run)}", shared_bytes

@@ -1,11 +1,12 @@
 """Linking: one op's objects, its generated tables and the fixed launcher become one library."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.digest import digest, source_digest
+from kernelforge.compiler.toolchain import Unit, compile_unit
 from kernelforge.compiler.tree import Box, Tree
 from kernelforge.keys import Options, Variant
 from kernelforge.ops.declaration import Kernel, Op
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _LAUNCHER = Path(__file__).parent / "launcher"
 _DLPACK_CODES = {"int32": 0, "int64": 0, "float16": 2, "float32": 2, "bfloat16": 4}
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_PROTOTYPES = "const char *refusal_{symbol}(const kf_call *); bool run_{symbol}(kf_call *);"
 
 
 class Route(NamedTuple):
@@ -59,11 +61,20 @@ def link_parts(target: Target) -> dict[str, str]:
     }
 
 
-def link(plan: LinkPlan, objects: Sequence["Object"]) -> bytes:
-    suffix = "cubin" if plan.target.is_cuda else "o"
+def host_units(target: Target, objects: Sequence["Object"]) -> list[Unit]:
+    """The launcher, and each object's glue. In one unit, the glue of a hundred kernels would take seconds."""
+    launcher = _launcher_files(target)
+    headers = tuple((name, text) for name, text in launcher.items() if name.endswith(".h"))
+    glue = ["\n".join(['#include "kf.h"', *(entry["glue"] for entry in item.kernels)]).encode() for item in objects]
+    return [Unit(text, headers) for text in (*(text for name, text in launcher.items() if name.endswith(".c")), *glue)]
+
+
+def link(plan: LinkPlan, objects: Sequence["Object"], compiled: Callable[[Unit], bytes] = compile_unit) -> bytes:
+    units, suffix = host_units(plan.target, objects), "cubin" if plan.target.is_cuda else "o"
+    host = {f"host{index:06}.o": compiled(unit) for index, unit in enumerate(units)}
     binaries = {f"object{index:06}.{suffix}": item.binary for index, item in enumerate(objects)}
     tables = _tables(plan, objects, list(binaries) if plan.target.is_cuda else [])
-    return toolchain.link_library({**_launcher_files(plan.target), **binaries, "tables.c": tables.encode()})
+    return toolchain.link_library(tables.encode(), {**dict(units[0].headers), **host, **binaries})
 
 
 def _launcher_files(target: Target) -> dict[str, bytes]:
@@ -170,7 +181,7 @@ def _tables(plan: LinkPlan, objects: Sequence["Object"], cubins: Sequence[str]) 
         '#include "kf.h"',
         *(f'_Static_assert({used} <= {name}, "the op is over the limit {name}");' for name, used in limits.items()),
         *(_embed(index, filename) for index, filename in enumerate(cubins)),
-        *(entry["glue"] for _, entry in entries),
+        *(_PROTOTYPES.format(**entry) for _, entry in entries),
         *_dispatch_tables(plan),
         _array("kf_kernel kernels", kernels),
         _array("unsigned char *const objects", (f"kf_object{index}" for index in range(len(cubins)))),

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelforge.errors import BuildError, KernelError
 from kernelforge.targets import Target
@@ -21,7 +22,8 @@ _INSTALL = "install it with `pip install 'kernelforge-aot[compiler]'`"
 NVCC_FLAGS = ("--cubin", "-O3", "-std=c++20", "-w")
 # No contraction, so that results do not depend on whether the CPU has fused multiply-add.
 CPU_FLAGS = ("-c", "-O3", "-std=c++17", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-fvisibility=hidden")
-LINK_FLAGS = ("-shared", "-O2", "-fPIC", "-fvisibility=hidden", "-s", "-Wl,--as-needed,--build-id=none,-z,defs")
+_C_FLAGS = ("-O2", "-fPIC", "-fvisibility=hidden")
+LINK_FLAGS = ("-shared", *_C_FLAGS, "-s", "-Wl,--as-needed,--build-id=none,-z,defs")
 # These would change the output without changing its key.
 _IGNORED_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "LD_RUN_PATH")
 _OUT_OF_ROOM = "No space left on device|Disk quota exceeded|Killed|[Oo]ut of memory|Cannot allocate memory"
@@ -95,13 +97,27 @@ def compile_object(target: Target, source: str) -> bytes:
     return _produce([tool, *compile_flags(target), *includes, name], {name: source.encode()}, "tilelang")
 
 
-def link_library(files: Mapping[str, bytes]) -> bytes:
-    """Compile the .c files among these and link them with the .o files. The others are there to be included."""
-    sources, objects = ([name for name in sorted(files) if name.endswith(suffix)] for suffix in (".c", ".o"))
-    # g++ forgets the language after each .c file.
-    as_c = [word for name in sources for word in ("-x", "c", name)]
-    command = [cxx(), *LINK_FLAGS, "-Itvm_ffi/include", *as_c, "-x", "none", *objects]
-    return _produce([*command, "-Ltvm_ffi/lib", "-ltvm_ffi", "-ldl", "-lpthread"], files, "tvm_ffi")
+class Unit(NamedTuple):
+    """A translation unit of C."""
+
+    source: bytes
+    #: By name.
+    headers: tuple[tuple[str, bytes], ...]
+
+
+@functools.lru_cache(maxsize=64)
+def compile_unit(unit: Unit) -> bytes:
+    """The results are remembered, since every library has the same launcher."""
+    command = [cxx(), "-c", *_C_FLAGS, "-Itvm_ffi/include", "-x", "c", "unit.c"]
+    return _produce(command, {**dict(unit.headers), "unit.c": unit.source}, "tvm_ffi")
+
+
+def link_library(tables: bytes, files: Mapping[str, bytes]) -> bytes:
+    """Compile the tables and link them with the .o files among these. The others are there to be included."""
+    objects = [name for name in sorted(files) if name.endswith(".o")]
+    command = [cxx(), *LINK_FLAGS, "-Itvm_ffi/include", "-x", "c", "tables.c", "-x", "none", *objects]
+    command += ["-Ltvm_ffi/lib", "-ltvm_ffi", "-ldl", "-lpthread"]
+    return _produce(command, {**files, "tables.c": tables}, "tvm_ffi")
 
 
 def _produce(command: Sequence[str], files: Mapping[str, bytes], headers: str) -> bytes:
