@@ -67,8 +67,10 @@ def _unneeded(cache: Cache, needed: Collection[Path], highest: int) -> Iterator[
     for folder, pattern in _OURS.items():
         # A spare goes before its generation, which would otherwise seem to be lost.
         for name in sorted(files.names_in(cache.path / folder), reverse=True):
-            is_new = folder == "generations" and re.fullmatch(pattern, name) and int(name.partition(".")[0]) >= highest
-            if re.fullmatch(pattern, name) and cache.path / folder / name not in needed and not is_new:
+            if not re.fullmatch(pattern, name):
+                continue
+            is_new = folder == "generations" and int(name.partition(".")[0]) >= highest
+            if cache.path / folder / name not in needed and not is_new:
                 yield cache.path / folder / name
 
 

@@ -91,10 +91,9 @@ def roll_back(cache: Cache, release_id: str | None) -> Release:
     places = {number: each.restores or number for number, each in history.items()}
     if release_id is None:
         current = history[highest].release if highest in history else None
-        earlier = (each for n, each in history.items() if n < places.get(highest, highest) and each.release != current)
-        if (chosen := next(earlier, None)) is None:
+        earlier = (n for n, each in history.items() if n < places.get(highest, highest) and each.release != current)
+        if (number := next(earlier, None)) is None:
             raise CacheError(f"{cache.path} has no earlier release; `kernelforge ls --releases` lists those it has")
-        number = next(number for number, each in history.items() if each is chosen)
     else:
         number = next((number for number, each in history.items() if each.release == release_id), 0)
     try:
