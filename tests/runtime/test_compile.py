@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -90,10 +91,9 @@ def test_the_torch_ops_pass_opcheck_and_declare_what_they_write(kernels, device,
     for more in ({}, *outs):
         with TorchOps() as seen:
             call(getattr(kernels, key.op), key, inputs, **more)
-        ((lowered, arguments),) = seen.calls
-        for function in {lowered, getattr(getattr(torch.ops.kernelforge, key.op), "into" if more else "default")}:
-            assert [each.name for each in function._schema.arguments if each.is_write] == [*signature.mutates, *more]
-            assert set(torch.library.opcheck(function, arguments).values()) == {"SUCCESS"}
+        ((function, arguments),) = seen.calls
+        assert [each.name for each in function._schema.arguments if each.is_write] == [*signature.mutates, *more]
+        assert set(torch.library.opcheck(function, arguments).values()) == {"SUCCESS"}
 
 
 def steps(kernels, device):
@@ -110,7 +110,8 @@ def steps(kernels, device):
     return rotate, decode
 
 
-def test_inductor_copies_neither_a_fused_buffer_nor_a_pool(fresh, device):
+@pytest.mark.parametrize("first", [0, 1], ids=["from the start", "with an offset"])
+def test_inductor_copies_neither_a_fused_buffer_nor_a_pool(fresh, device, first):
     (rotate, decode), seen = steps(fresh, device), []
     for op in ("rotary_embedding", "gla_decode_inplace"):
         entries = fresh._dispatcher(op).entries
@@ -132,15 +133,15 @@ def test_inductor_copies_neither_a_fused_buffer_nor_a_pool(fresh, device):
     compiled, weight = torch.compile(model, fullgraph=True), torch.randint(2, (8, 576), device=device) / 8
     for tokens in (7, 3):
         x, pools = -torch.randint(2, (tokens, 8), device=device) / 8, torch.randn(3, 9, 4, 64, 64, device=device)
-        ours, theirs = ((x, weight, each[:2].clone(), each[2]) for each in (pools, pools.clone()))
+        ours, theirs = ((x, weight, pools.clone()[first : first + 2], pools.clone()[2 * first]) for _ in range(2))
         torch._dynamo.mark_dynamic(x, 0)
         seen.clear()
         with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):
             got = compiled(*ours)
         assert all(map(torch.equal, [*got, *ours], [*model(*theirs), *theirs]))
-    rotary, _, first, second = seen[:4]
+    rotary, _, layer, whole = seen[:4]
     assert rotary[2] - rotary[1] == 320 * 4
-    assert (first[4], second[4]) == (ours[2][1].data_ptr(), ours[3].data_ptr())
+    assert (layer[4], whole[4]) == (ours[2][1].data_ptr(), ours[3].data_ptr())
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -230,6 +231,19 @@ def test_an_invalid_call_is_named(cache_for, problem, fullgraph):
         compiled(kernelforge.load(cache_for("cpu")), torch.ones(4, 64))
 
 
+def test_a_tangent_is_never_dropped(cache_for):
+    kernels = kernelforge.load(cache_for("cpu"))
+
+    def derivative(a):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(kernels.add(forward_ad.make_dual(a, a), a)).tangent
+
+    with pytest.raises(Exception, match="add: a has a forward-mode tangent"):
+        torch.compile(derivative, backend="aot_eager", fullgraph=True)(torch.ones(4, 64))
+    with pytest.raises(ArgumentError, match="add: a has a forward-mode tangent"):
+        make_fx(derivative)(torch.ones(4, 64))
+
+
 def test_a_tensor_that_gives_no_output_shape_is_named(cache_for):
     compiled = torch.compile(kernelforge.load(cache_for("cpu")).silu_and_mul, backend="aot_eager", fullgraph=True)
     with pytest.raises(Exception, match=r"silu_and_mul: x has shape \[\]"):
@@ -250,9 +264,10 @@ TRACERS = {
     "export": lambda layer, x: torch.export.export(
         layer, (x,), dynamic_shapes=[[torch.export.Dim.DYNAMIC, None]]
     ).module(),
-    "jit.trace": lambda layer, x: torch.jit.trace(layer, x[:3]),
     "make_fx": lambda layer, x: make_fx(layer)(x[:3]),
 }
+if torch.__version__ < "2.16":
+    TRACERS["jit.trace"] = lambda layer, x: torch.jit.trace(layer, x[:3])
 
 
 @pytest.mark.parametrize("tracer", TRACERS)
