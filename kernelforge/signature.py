@@ -31,8 +31,8 @@ class Tensor(NamedTuple):
     """The dtype and dimensions of one tensor, as a kernel sees it. A dimension is a name, or a number such as "2".
 
     With `folded`, the first dimension stands for any number of leading ones, and its size is their product. Folded
-    tensors with the same first dimension have the same leading ones, and none has more axes than the first. A kernel
-    sees them as two, (outer, inner), so that a slice of a wider buffer needs no copy.
+    tensors with the same first dimension as the first of them have the same leading ones, and no other has more axes
+    than it. A kernel sees them as two, (outer, inner), so that a slice of a wider buffer needs no copy.
     """
 
     dtype: str
@@ -53,7 +53,9 @@ class Tensor(NamedTuple):
         """Its shapes, for a reader."""
         if self.folded and self.dims == ("1",):
             return ["one element"]
-        return [f"[{', '.join(('...', *axes[1:]) if self.folded else axes)}]" for axes in self.shapes]
+        # Alone, or in one of several shapes, the dots would not say which axes they stand for.
+        has_dots = self.folded and len(self.dims) > 1 and len(self.shapes) == 1
+        return [f"[{', '.join(('...', *axes[1:]) if has_dots else axes)}]" for axes in self.shapes]
 
     @staticmethod
     def from_json(data: Json) -> "Tensor":

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 import kernelforge
-from kernelforge import FallbackWarning, KernelMissError
+from kernelforge import ArgumentError, FallbackWarning, KernelMissError
 from kernelforge.compiler.objects import kernel_source
 from kernelforge.ops.plugins import installed_ops, load_folder
 from kernelforge.spec import read_spec
@@ -88,6 +88,20 @@ def test_bfloat16_on_cpu_is_right_however_a_kernel_spells_it(cache, tmp_path):
     (point,) = cli_json("tune", spec, "--target", "cpu", "--cache", cache)["points"]
     assert point["rejected"] == []
     assert [timing["error"] for timing in point["timings"]] == [0] * 14
+
+
+def test_a_refused_call_gets_the_advice_that_fits_it(cache, tmp_path):
+    build(cache, write_spec(tmp_path, "picky", ENTRY.format("picky", 4), plugin="picky"))
+    picky, x, w = kernelforge.load(cache).picky, torch.ones(3, 4), torch.ones(3)
+    assert [picky(x, w, scale=scale).unique().item() for scale in (None, 2)] == [1, 2]
+    for arguments, scale, ending in (
+        ((x, torch.ones(5)), None, r"w has shape \[5\] and x has shape \[3, 4\]"),
+        ((torch.ones(4, 3).T, w), None, "; pass a contiguous copy"),
+        # float32 would round it to the 0 that stands for None.
+        ((x, w), 1e-60, r"it needs scale == 0 \|\| \(float\)scale != 0"),
+    ):
+        with pytest.raises(ArgumentError, match=f"{ending}$"):
+            picky(*arguments, scale=scale)
 
 
 def test_a_release_depends_on_a_plugins_source_and_not_on_its_place(tmp_path):

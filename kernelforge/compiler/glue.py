@@ -24,6 +24,7 @@ _GRID_LIMITS = {"blockIdx.x": 2**31 - 1, "blockIdx.y": 65535, "blockIdx.z": 6553
 _GEOMETRY = ("blockIdx.", "threadIdx.", "tir.cluster_dim_")
 _SHARED = "tirx.use_dyn_shared_memory"
 _TENSOR = re.compile(r"t\[(\d+)\]")
+_SCALAR = re.compile(r"call->scalars\[(\d+)\]")
 
 
 class _Scope:
@@ -74,6 +75,10 @@ class _Scope:
         if len(buffers) != len(tensors) or len(numbers) - len(scalars) not in (0, 1):
             raise BuildError(f"its parameters must be {', '.join(self.signature.tensors + self.signature.scalars)}")
         self.bound += zip(numbers, [*scalars, "(int64_t)call->multiprocessors"], strict=False)
+        for number, scalar in zip(numbers, scalars, strict=False):
+            # Without a default, None reaches the kernel as 0. A tiny number must not be rounded to mean that.
+            if str(number.dtype) == "float32" and not self.signature.scalar_defaults:
+                self.require(f"{scalar} == 0 || (float){scalar} != 0")
 
         stated: list[tuple[Node, str]] = []
         for index, (name, tensor, buffer) in enumerate(zip(self.signature.tensors, tensors, buffers, strict=True)):
@@ -104,6 +109,7 @@ class _Scope:
         for condition in self.conditions:
             culprit = found[1] if (found := _TENSOR.search(condition)) else 0
             readable = _TENSOR.sub(lambda match: names[int(match[1])], condition)
+            readable = _SCALAR.sub(lambda match: self.signature.scalars[int(match[1])], readable)
             yield f'if (!({condition})) return "{culprit} {re.sub(r"kf_|[(]uintptr_t[)]", "", readable)}";'
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _LAUNCHER = Path(__file__).parent / "launcher"
 _DLPACK_CODES = {"int32": 0, "int64": 0, "float16": 2, "float32": 2, "bfloat16": 4}
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_KERNEL = '{{"{symbol}", {object}, {waits:d}, {shared_bytes}, {static_shared_bytes}, refusal_{symbol}, run_{symbol}}}'
 _PROTOTYPES = "const char *refusal_{symbol}(const kf_call *); bool run_{symbol}(kf_call *);"
 
 
@@ -78,7 +79,8 @@ def link(plan: LinkPlan, objects: Sequence["Object"], compiled: Callable[[Unit],
 
 
 def _launcher_files(target: Target) -> dict[str, bytes]:
-    names = ["kf.h", "call.c", "bind.c", "overlap.c", *(["driver.h", "cuda.c"] if target.is_cuda else ["cpu.c"])]
+    names = ["kf.h", "call.c", "bind.c", "overlap.c", "storage.c"]
+    names += ["driver.h", "cuda.c"] if target.is_cuda else ["cpu.c"]
     return {name: (_LAUNCHER / name).read_bytes() for name in names}
 
 
@@ -146,10 +148,7 @@ def _tables(plan: LinkPlan, objects: Sequence["Object"], cubins: Sequence[str]) 
     signature = plan.op.signature
     all_dims, tensors = _all_dims(signature), [tensor for form in signature.forms for tensor in form.tensors]
     entries = [(index, entry) for index, item in enumerate(objects) for entry in item.kernels]
-    kernels = [
-        '{{"{symbol}", {0}, {waits:d}, {shared_bytes}, refusal_{symbol}, run_{symbol}}}'.format(index, **entry)
-        for index, entry in entries
-    ]
+    kernels = [_KERNEL.format(object=index, **entry) for index, entry in entries]
     limits = {
         "KF_MAX_TENSORS": len(signature.tensors),
         "KF_MAX_SCALARS": len(signature.scalars),

@@ -19,7 +19,7 @@ _engine: Any = sys.modules["tilelang.engine.lower"]
 
 class Lowered(NamedTuple):
     source: str
-    #: What the linker needs: `symbol`, `waits`, `shared_bytes` and `glue`.
+    #: What the linker needs: `symbol`, `waits`, `shared_bytes`, `static_shared_bytes` and `glue`.
     entry: Json
 
 
@@ -48,8 +48,9 @@ def lower(package: str, signature: Signature, kernel: Kernel, name: str) -> Lowe
     symbol = str(device_function.attrs.get("global_symbol", f"{name}_kernel"))
     refusals.check_launch(signature, symbol, function, host[name], device_function)
     glue, shared_bytes = write_glue(signature, kernel, symbol, function, host[name], device_function)
-    needed = shared_bytes + analysis.static_shared_bytes(device_function)
-    if needed > kernel.target.shared_bytes:
+    static_bytes = analysis.static_shared_bytes(device_function)
+    if (needed := shared_bytes + static_bytes) > kernel.target.shared_bytes:
         raise BuildError(f"it needs {needed:,} bytes of shared memory, and a block has {kernel.target.shared_bytes:,}")
     waits = kernel.target.has_pdl and analysis.waits_first(device_function)
-    return Lowered(source, {"symbol": symbol, "waits": waits, "shared_bytes": shared_bytes, "glue": glue})
+    memory = {"shared_bytes": shared_bytes, "static_shared_bytes": static_bytes}
+    return Lowered(source, {"symbol": symbol, "waits": waits, **memory, "glue": glue})

@@ -1,6 +1,9 @@
-"""What to say about a valid call that nothing was built for."""
+"""What to say about a valid call that no kernel serves."""
 
+import re
 from collections.abc import Mapping, Sequence
+
+import torch
 
 from kernelforge.errors import printable
 from kernelforge.keys import Key, Span, Variant
@@ -77,4 +80,25 @@ def describe_fallback(signature: Signature, missed: MissedKey, libraries: Mappin
     """One line, since a server may log thousands."""
     served = _served(missed, libraries)
     entry = _spec_entry(signature, _buildable(signature, missed.key, served), served)
-    return f"{_headline(missed)}, so torch serves it" + f"; a spec needs {entry}" * bool(entry)
+    if missed.target == "rocm":
+        return f"kernelforge has no kernels for ROCm, so torch serves {missed.op} {missed.key}"
+    advice = f"; a spec needs {entry}" if entry else ""
+    return f"{_headline(missed)}, so torch serves it{advice}"
+
+
+def describe_refusal(op: str, tensors: Mapping[str, torch.Tensor | None], name: str, need: str) -> str:
+    """`need` is the kernel's condition that the call fails, and `name` the first tensor in it."""
+    tensor = tensors[name]
+    is_about_layout = re.search(r"\.stride|\.data|leading dimensions", need)
+    if tensor is None or not is_about_layout:
+        mentioned = {word: tensors.get(word) for word in re.findall(r"(\w+)\.shape", need)}
+        shapes = [f"{word} has shape {list(each.shape)}" for word, each in mentioned.items() if each is not None]
+        return f"{op}: no kernel takes this call: it needs {need}" + (f", and {' and '.join(shapes)}" if shapes else "")
+    if not tensor.is_contiguous():
+        advice = "; pass a contiguous copy"
+    elif ".data" in need:
+        advice = "; pass a clone, which starts at an aligned address"
+    else:
+        advice = ""
+    found = f"{name} with shape {list(tensor.shape)} and strides {list(tensor.stride())}"
+    return f"{op}: no kernel takes {found}: it needs {need}{advice}"

@@ -2,10 +2,12 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from kernelforge.errors import ArgumentError, quote
 from kernelforge.keys import Key
@@ -13,10 +15,35 @@ from kernelforge.runtime.shapes import Misfit, explain, fit
 from kernelforge.signature import Signature
 
 NEEDS_GRADIENT = "needs a gradient, but the op has no backward pass; call it under torch.no_grad(), or detach it"
+HAS_TANGENT = "has a forward-mode tangent, but the op has no derivative; pass its primal"
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether every element lies inside the storage, which may have been freed or shrunk, as in storage.c."""
+    if not (count := tensor.numel()):
+        return True
+    if not tensor.is_contiguous():
+        count = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    try:
+        storage = tensor.untyped_storage()
+        return storage.data_ptr() != 0 and (tensor.storage_offset() + count) * tensor.itemsize <= storage.nbytes()
+    except RuntimeError:
+        # It is a wrapper, as under torch.func's transforms.
+        return False
+
+
+def plain_bool(value: object) -> object:
+    """NumPy's booleans as Python's. Any other value is left for the checks to refuse."""
+    numpy = sys.modules.get("numpy")
+    return bool(value) if numpy and isinstance(value, numpy.bool_) else value
 
 
 def check_tensor(op: str, name: str, value: object) -> None:
@@ -27,6 +54,8 @@ def check_tensor(op: str, name: str, value: object) -> None:
         problem = f"is a {type(value).__name__}, which has no plain memory of its own"
     elif value.requires_grad and torch.is_grad_enabled():
         problem = NEEDS_GRADIENT
+    elif has_tangent(value):
+        problem = HAS_TANGENT
     elif value.is_neg():
         problem = "is a lazily negated view; pass it through resolve_neg()"
     else:
@@ -39,12 +68,10 @@ def _check_memory(op: str, name: str, tensor: torch.Tensor) -> None:
         raise ArgumentError(f"{op}: {name} is sparse or nested; it must be a plain strided tensor")
     if tensor.device.type not in ("cpu", "cuda"):
         raise ArgumentError(f"{op}: {name} is on {tensor.device}; kernels run on cpu and cuda")
-    try:
-        has_memory = not tensor.numel() or tensor.untyped_storage().data_ptr() != 0
-    except RuntimeError:
-        has_memory = False
-    if not has_memory:
-        raise ArgumentError(f"{op}: {name} has no memory behind it")
+    if not has_memory(tensor):
+        raise ArgumentError(
+            f"{op}: {name} has no memory behind it: its storage was freed or shrunk, or it is a wrapper of torch.func's"
+        )
 
 
 def _check_settings(signature: Signature, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,7 +87,7 @@ def _check_settings(signature: Signature, arguments: Mapping[str, Any]) -> dict[
         if int(value) < 1:
             raise ArgumentError(f"{op}: {name} must be at least 1, not {value}")
 
-    selection = {name: arguments.get(name, default) for name, default in signature.selection(()).items()}
+    selection = {name: plain_bool(arguments.get(name, default)) for name, default in signature.selection(()).items()}
     for keyword in signature.keywords:
         value, allowed = selection[keyword.name], list(map(keyword.argument, keyword.values))
         if not isinstance(value, type(allowed[0])) or value not in allowed:

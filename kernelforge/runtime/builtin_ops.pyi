@@ -92,7 +92,7 @@ class BuiltinOps:
             v: [batch, heads, dim_v]
             gk: [batch, heads, dim_k]
             pool: [pool_size, heads, dim_k, dim_v], may also be float32, written in place
-            slots: [batch], int32
+            slots: [batch], int32 or int64
             scale: a number or None
 
         Returns:
@@ -198,12 +198,13 @@ class BuiltinOps:
     def rotary_embedding(
         self, positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool
     ) -> None:
-        """Rotate query and key in place, each token by its position's row of cos_sin_cache. key may be None.
+        """Rotate query and key in place, each token by its position's row of cos_sin_cache. The tokens may be
+        several axes, such as [batch, seq].
 
         The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
 
         Args:
-            positions: [tokens], int64
+            positions: [tokens], int64 or int32
             query: [tokens, q_heads*head_size] or [tokens, q_heads, head_size], written in place
             key: [tokens, kv_heads*head_size] or [tokens, kv_heads, head_size], written in place, may be None
             head_size: the size of that dimension

@@ -10,9 +10,10 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from kernelforge.runtime import manual, source
-from kernelforge.runtime.arguments import check_tensor
+from kernelforge.runtime.arguments import check_tensor, plain_bool
 from kernelforge.runtime.dispatch import Dispatcher
 from kernelforge.runtime.native import DRY_RUN, selecting
 from kernelforge.signature import Signature
@@ -32,26 +33,39 @@ class _Traced(ModuleType):
         return make_traced(self._dispatcher.signature, make_front(self._dispatcher, self._mode), self._handle)
 
 
+def _is_optional(signature: Signature, name: str) -> bool:
+    return name in signature.inputs and signature.forms[0].tensors[signature.inputs.index(name)].optional
+
+
 def _check(signature: Signature, name: str) -> str:
     unusual = f"_type({name}) is not _Tensor or {name}.requires_grad or {name}.is_neg()"
-    if name in signature.inputs and signature.forms[0].tensors[signature.inputs.index(name)].optional:
+    if _is_optional(signature, name):
         unusual = f"{name} is not None and ({unusual})"
     return f"if {unusual}: _check_tensor({signature.op!r}, {name!r}, {name})"
 
 
 def _call(signature: Signature, mode: int, selector: int) -> list[str]:
     """The statements that find the outputs and call the library, for one setting of the keywords."""
-    steps = [source.allocation(signature, selector)] if signature.outputs else []
-    if signature.takes_out:
-        given = [f"    {_check(signature, 'out')}", f"    {signature.outputs[0]} = out"]
-        steps = [f"if out is None: {steps[0]}", "else:", *given]
-    values = ", ".join([*signature.tensors, *signature.scalars, *signature.sizes])
-    return [*steps, f"_failure = _entries[{signature.inputs[0]}.device]({mode | selecting(selector)}, {values})"]
+    # With torch's own pointer to each of the caller's tensors, the library checks that it has memory.
+    pointers = [
+        f"0 if {name} is None else {name}._cdata" if _is_optional(signature, name) else f"{name}._cdata"
+        for name in signature.inputs
+    ]
+    values = ", ".join([*signature.tensors, *signature.scalars, *signature.sizes, *pointers])
+    launch = f"_failure = _entries[{signature.inputs[0]}.device]({mode | selecting(selector)}, {values}"
+    allocating = [source.allocation(signature, selector), f"{launch})"] if signature.outputs else [f"{launch})"]
+    if not signature.takes_out:
+        return allocating
+    into_out = [_check(signature, "out"), f"{signature.outputs[0]} = out", f"{launch}, out._cdata)"]
+    return ["if out is None:", *(f"    {step}" for step in allocating), "else:", *(f"    {step}" for step in into_out)]
 
 
 def _body(signature: Signature, mode: int) -> list[str]:
     outputs, arguments = ", ".join(signature.outputs), source.arguments(signature)
     steps = [_check(signature, name) for name in signature.inputs]
+    steps += [f"if _forward_ad._current_level >= 0: _blame({arguments})"]
+    flags = [name for name, value in signature.selection(()).items() if isinstance(value, bool)]
+    steps += [f"if {name} is not True and {name} is not False: {name} = _plain_bool({name})" for name in flags]
     steps += [f"if {name} is None: {name} = {value!r}" for name, value in signature.numbers.items()]
     steps += source.for_each_selection(signature, functools.partial(_call, signature, mode), "raise ValueError")
     changed = [] if mode & DRY_RUN else [*signature.mutates, *["out"] * signature.takes_out]
@@ -74,6 +88,8 @@ def make_front(dispatcher: Dispatcher, mode: int, handle: int | None = None) -> 
         "_type": type,
         "_increment_version": torch.autograd.graph.increment_version,
         "_check_tensor": check_tensor,
+        "_forward_ad": forward_ad,
+        "_plain_bool": plain_bool,
         "_entries": dispatcher.entries,
         "_blame": dispatcher.blame,
         "_fail": dispatcher.fail if mode & DRY_RUN else dispatcher.recover,

@@ -53,6 +53,10 @@ class Misses:
         last = "" if counted else f"; over {2 * EXACT_KEYS:,} keys have missed, so this is the last warning"
         self._warn_once(counted, lambda: FallbackWarning(text() + last))
 
+    def warn_of_refusal(self, subject: Hashable, text: str) -> None:
+        """A kernel was built for a call, but did not take it."""
+        self._warn_once(subject, lambda: FallbackWarning(text))
+
     def _warn_once(self, subject: Hashable, warning: Callable[[], Warning]) -> None:
         with _lock:
             if subject in self._warned:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ PDL = 1
 DRY_RUN = 2
 
 _CLOSE_ON_EXEC = 1
+_DESCRIPTORS = "/proc/self/fd"
 
 
 def selecting(selector: int) -> int:
@@ -25,11 +27,16 @@ def pinned(kernel: int) -> int:
     return (kernel + 1) << 8
 
 
+NativeCall = Callable[..., str | None]
+
+
 class Native(NamedTuple):
     """A library's entry points. Each returns None, or text that starts with the kind of failure."""
 
-    call: Callable[..., str | None]
+    call: NativeCall
     preload: Callable[[int], str | None]
+    #: Whether it was linked with the first launcher, which lacks some checks. first_launcher.py makes them for it.
+    has_first_launcher: bool
 
 
 _mapped: dict[bytes, Native] = {}
@@ -44,20 +51,47 @@ def _memory_file(name: str) -> int:
     return descriptor
 
 
+def _new_path(descriptor: int) -> str:
+    """A spelling of the descriptor's path that no library has had.
+
+    The dynamic loader answers a path that it knows with the library that it loaded from there, though the descriptor
+    has since been closed and its number used again.
+    """
+    steps = "".join("./" if bit == "1" else "/" for bit in f"{int.from_bytes(os.urandom(8), 'big'):064b}")
+    return f"{_DESCRIPTORS}/{steps}{descriptor}"
+
+
+def _open(name: str, binary: bytes) -> ctypes.CDLL:
+    if not os.path.isdir(_DESCRIPTORS):
+        raise CacheError(f"cannot load {name}: libraries are mapped through {_DESCRIPTORS}, so /proc must be mounted")
+    try:
+        with open(_memory_file(name), "wb") as file:
+            file.write(binary)
+            file.flush()
+            return ctypes.CDLL(_new_path(file.fileno()))
+    except OSError as error:
+        reason = re.sub(f"{_DESCRIPTORS}[./]*[0-9]+", name, str(error))
+        raise CacheError(f"cannot load {name} on this machine: {reason}") from None
+
+
+def _entry_points(library: ctypes.CDLL) -> Native:
+    import torch
+    import tvm_ffi
+
+    if connect := getattr(library, "kf_connect", None):
+        libtorch = ctypes.CDLL(torch._C.__file__)
+        connect(libtorch.aoti_torch_get_storage_offset, libtorch.aoti_torch_get_storage_size)
+    addresses = (ctypes.cast(library[f"__tvm_ffi_{entry}"], ctypes.c_void_p).value for entry in ("call", "preload"))
+    call, preload = map(tvm_ffi.Function.__from_extern_c__, addresses)
+    return Native(call, preload, has_first_launcher=connect is None)
+
+
 def map_library(name: str, binary: bytes) -> Native:
     """Map bytes that have passed their checksum. They come from memory, so the cache's files no longer matter."""
-    import tvm_ffi
+    # A library names libtvm_ffi with no path, so that must be loaded first.
+    import tvm_ffi  # noqa: F401
 
     with _mapping:
         if binary not in _mapped:
-            try:
-                # The descriptor stays open: the dynamic loader knows a library by its path, so that must not be reused.
-                descriptor = _memory_file(name)
-                with open(descriptor, "wb", closefd=False) as file:
-                    file.write(binary)
-                library = ctypes.CDLL(f"/proc/self/fd/{descriptor}")
-            except OSError as error:
-                raise CacheError(f"cannot load {name} on this machine: {error}") from None
-            addresses = (ctypes.cast(library[f"__tvm_ffi_{entry}"], ctypes.c_void_p).value for entry in Native._fields)
-            _mapped[binary] = Native(*map(tvm_ffi.Function.__from_extern_c__, addresses))
+            _mapped[binary] = _entry_points(_open(name, binary))
         return _mapped[binary]

@@ -28,10 +28,9 @@ class _Sizes:
         self.sizes = dict(given)
         self.sources = dict.fromkeys(given, "the call")
 
-    def take(self, name: str, shape: Sequence[int], wanted: Tensor) -> str | None:
-        """Learn from a tensor's shape, or say why it does not fit."""
-        ranked = (axes for axes in wanted.shapes if len(shape) == len(axes) or wanted.folded)
-        if (axes := next(ranked, None)) is None or (leading := len(shape) - len(axes) + 1) < 0:
+    def take(self, name: str, shape: Sequence[int], wanted: Tensor, axes: Sequence[str] | None) -> str | None:
+        """Learn from a tensor's shape, which is passed as `axes`, or say why it does not fit."""
+        if axes is None or (leading := len(shape) - len(axes) + 1) < 0:
             return f"; it must be {_spelled(wanted)}"
         sizes = dict(zip(axes, [math.prod(shape[:leading]), *shape[leading:]], strict=True))
         left_out = [dim for dim in wanted.dims if not any(dim in axis.split("*") for axis in axes)]
@@ -57,23 +56,40 @@ def fit(
     found = _Sizes(given)
     first_folded = next((place for place in shapes if form.tensors[place].folded), 0)
 
+    def follows(place: int) -> bool:
+        """Whether it must have the same leading axes as the first folded tensor."""
+        wanted = form.tensors[place]
+        return wanted.folded and place != first_folded and wanted.dims[0] == form.tensors[first_folded].dims[0]
+
+    def passed_as(place: int) -> tuple[str, ...] | None:
+        wanted = form.tensors[place]
+        rank = len(shapes[place][1]) - (len(leading(first_folded)) - 1 if follows(place) else 0)
+        ranked = next((axes for axes in wanted.shapes if len(axes) == rank), None)
+        if wanted.folded and not (follows(place) and ranked):
+            return wanted.shapes[0]
+        return ranked
+
     def leading(place: int) -> list[int]:
-        return shapes[place][1][: 1 - len(form.tensors[place].shapes[0]) or None]
+        return shapes[place][1][: 1 - len(passed_as(place) or ()) or None]
 
     def rival(place: int) -> int | None:
         """An earlier tensor whose axes this one should match, and does not."""
-        wanted, rank = form.tensors[place], len(shapes[place][1])
-        if wanted.folded:
-            shares = wanted.dims[0] == form.tensors[first_folded].dims[0]
-            if rank > len(shapes[first_folded][1]) or (shares and leading(place) != leading(first_folded)):
+        rank = len(shapes[place][1])
+        if follows(place):
+            if leading(place) != leading(first_folded):
                 return first_folded
+        elif form.tensors[place].folded and rank > len(shapes[first_folded][1]):
+            return first_folded
         alike = form.first_alike(place)
         return alike if alike in shapes and rank != len(shapes[alike][1]) else None
 
     for place, (name, shape) in shapes.items():
-        reason = found.take(name, shape, form.tensors[place])
+        reason = found.take(name, shape, form.tensors[place], passed_as(place))
         if reason is None and (other := rival(place)) is not None:
             reason = ", but {} has {}".format(*shapes[other])
+        elif reason is not None and follows(place) and len(form.tensors[place].shapes) > 1:
+            # Which of its shapes it was taken for follows from that tensor.
+            reason += "; {} has shape {}".format(*shapes[first_folded])
         if reason is not None:
             return Misfit(place, f"{name} has shape {shape}", reason, form.tensors[place])
 

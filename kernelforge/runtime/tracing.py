@@ -4,8 +4,9 @@ import torch
 
 from kernelforge.errors import ArgumentError
 from kernelforge.runtime import source
-from kernelforge.runtime.arguments import NEEDS_GRADIENT
-from kernelforge.runtime.torch_ops import Function, Loaded, parameters, torch_op
+from kernelforge.runtime.arguments import HAS_TANGENT, NEEDS_GRADIENT, has_tangent
+from kernelforge.runtime.torch_ops import Loaded, parameters, torch_op
+from kernelforge.runtime.writes import Function
 from kernelforge.signature import Signature
 
 
@@ -40,6 +41,7 @@ def _refusals(signature: Signature) -> list[str]:
         given = f"{name} is not None and " * may_be_none
         lines.append(f"if {given}not isinstance({name}, _Tensor): {refuse(f'{name} must be a torch.Tensor')}")
         lines.append(f"if {given}_grad_enabled() and {name}.requires_grad: {refuse(f'{name} {NEEDS_GRADIENT}')}")
+        lines.append(f"if {given}_has_tangent({name}): {refuse(f'{name} {HAS_TANGENT}')}")
     for keyword in signature.keywords:
         values = tuple(map(keyword.argument, keyword.values))
         problem = f"{keyword.name} must be one of {', '.join(map(repr, values))}"
@@ -52,6 +54,7 @@ def make_traced(signature: Signature, real: Function, handle: int) -> Function:
     """A function of all the op's arguments, in order, that Dynamo can follow."""
     loaded, values = Loaded(real, _make_fake(signature)), ", ".join(parameters(signature, with_out=False))
     names: dict[str, object] = {"_ArgumentError": ArgumentError, "_grad_enabled": torch.is_grad_enabled}
+    names["_has_tangent"] = has_tangent
     names["_op"] = torch_op(signature, handle, loaded, with_out=False)
     body = _refusals(signature)
     if signature.takes_out:

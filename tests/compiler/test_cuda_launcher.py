@@ -8,7 +8,7 @@ import pytest
 import torch
 import tvm_ffi
 
-from kernelforge import CacheError, LaunchError
+from kernelforge import CacheError, FallbackWarning, KernelMissError, LaunchError
 from kernelforge.ops import known_ops
 from kernelforge.runtime import dispatch
 from kernelforge.runtime.dispatch import Dispatcher
@@ -102,11 +102,11 @@ def test_scalars_and_shared_memory_reach_the_kernel(call, driver):
     q, k, v, gk, o = torch.empty(5, 3, 2, 64, dtype=torch.bfloat16)
     state, new_state = torch.empty(2, 3, 2, 64, 64, dtype=torch.bfloat16)
     driver.set("argument_count", 20)
-    assert call("gla_decode", q, k, v, gk, state, o, new_state, 0.75) is None
+    assert call("gla_decode", q, k, v, gk, state, o, new_state, 0.3) is None
     (launch,) = driver.launches
-    assert torch.tensor(0.75).view(torch.int32).item() in launch["arguments"]
+    assert torch.tensor([0.3], dtype=torch.float64).view(torch.uint32)[0].item() in launch["arguments"]
     assert launch["pdl"] == 1
-    assert launch["shared"] == driver.calls("cuFuncSetAttribute")[0]["shared"] > 0
+    assert launch["shared"] == driver.calls("cuKernelSetAttribute")[0]["shared"] > 0
 
 
 def test_only_the_tensors_that_are_read_as_vectors_need_alignment(call, driver):
@@ -172,13 +172,45 @@ def test_each_device_gets_its_own_context_and_the_callers_is_restored(call, driv
         assert call("add", *halves(1), device=device) is None
         assert driver.library.get_context() == 100
     assert [launch["context"] for launch in driver.launches] == [100, 101, 101, 100]
-    assert [(load["context"], load["is_elf"]) for load in driver.calls("cuModuleLoadData")] == [(100, 1), (101, 1)]
+    assert [(load["is_elf"], load["options"]) for load in driver.calls("cuLibraryLoadData")] == [(1, 0)]
+
+
+def test_a_launch_stays_in_any_context_that_the_caller_has_on_the_device(call, driver):
+    """A green context is one. Its default stream is not that of the primary context."""
+    driver.library.set_context(700)
+    for device in (0, 1, 0):
+        assert call("add", *halves(1), device=device) is None
+    assert [launch["context"] for launch in driver.launches] == [700, 101, 700]
+    assert driver.library.get_context() == 700
+
+
+def test_only_the_kernel_that_needs_too_much_shared_memory_is_unavailable(built, call, driver, monkeypatch):
+    driver.set("shared_limit", 99 * 1024)
+    assert driver.attach(built[1]["grouped_gemm"]).preload(0) is None
+
+    def arguments(rows):
+        a, b, c = (torch.ones(shape, dtype=torch.float16) for shape in ((rows, 8), (16, rows), (2, 8, 16)))
+        return a, b, torch.tensor([rows, rows], dtype=torch.int32), c
+
+    answers = [call("grouped_gemm", *arguments(rows), mode=selecting(3)) for rows in (104, 99)]
+    assert (answers[1], len(driver.launches)) == (None, 1)
+
+    monkeypatch.setattr(dispatch, "capability_of", lambda device: (9, 0))
+    a, b, ends, c = arguments(104)
+    given, signature = {"a": a, "b": b, "ends": ends, "layout": "tt"}, known_ops()["grouped_gemm"].signature
+    reason = r"rows=104 .* needs \d+ bytes of shared memory, and a block on this GPU has 101376; run `kernelforge build"
+    with pytest.raises(KernelMissError, match=reason):
+        Dispatcher(signature, built[0], {}, Misses()).recover(answers[0], given, [c])
+    with pytest.warns(FallbackWarning, match=reason):
+        Dispatcher(signature, built[0], {}, Misses(fallback=True)).recover(answers[0], given, [c])
+    assert c[:, 0, 0].tolist() == [104, 0]
 
 
 def test_after_preload_a_call_only_launches(built, call, driver):
     driver.library.set_context(100)
     assert driver.attach(built[1]["add"]).preload(0) is None
     before = len(driver.calls())
+    assert len(driver.calls("cuKernelGetFunction")) == len(driver.calls("cuLibraryGetKernel")) > 2
     for rows in (1, 10):
         call("add", *halves(rows))
     assert [each["call"] for each in driver.calls()[before:]] == ["cuLaunchKernelEx"] * 2
@@ -207,7 +239,7 @@ def test_threads_on_several_devices_each_use_that_devices_stream_and_load_once(c
         assert set(pool.map(work, range(8))) == {100}
     launches = collections.Counter((launch["stream"], launch["context"]) for launch in driver.launches)
     assert launches == {(1000 * thread + 100 + thread % 4, 100 + thread % 4): 20 for thread in range(8)}
-    assert sorted(load["context"] for load in driver.calls("cuModuleLoadData")) == [100, 101, 102, 103]
+    assert (len(driver.calls("cuLibraryLoadData")), len(driver.calls("cuLibraryGetKernel"))) == (1, 4)
 
 
 def test_each_gpu_of_a_mixed_machine_is_judged_before_its_first_launch(built, driver, monkeypatch):
@@ -234,7 +266,7 @@ def raise_for(built, failure):
 
 
 @pytest.mark.parametrize(
-    "function", ["cuInit", "cuDevicePrimaryCtxRetain", "cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernelEx"]
+    "function", ["cuInit", "cuDevicePrimaryCtxRetain", "cuLibraryLoadData", "cuLibraryGetKernel", "cuLaunchKernelEx"]
 )
 def test_a_driver_failure_is_named_and_the_next_call_recovers(built, call, driver, function):
     driver.fail(function)

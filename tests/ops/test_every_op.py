@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 from kernelforge import ArgumentError, KernelMissError, LaunchError
 from kernelforge.compiler.build import Builder
@@ -116,6 +117,13 @@ def test_one_past_a_range_is_a_miss(kernels, device, op):
         call(getattr(kernels, op), key, inputs)
 
 
+def in_resized_storage(tensor, resize):
+    """A view that starts inside a storage, which is then given another size in bytes."""
+    view = tensor.new_empty(64 + tensor.numel())[64:].view(tensor.shape)
+    view.untyped_storage().resize_(resize(view.untyped_storage().nbytes()))
+    return view
+
+
 SPOILERS = {
     "must be a torch.Tensor, not float": lambda t: 1.0,
     "must be a torch.Tensor, not NoneType": lambda t: None,
@@ -127,6 +135,8 @@ SPOILERS = {
     "is sparse": lambda t: t.to_sparse(),
     "is a FakeTensor": lambda t: torch._subclasses.FakeTensorMode().from_tensor(t),
     "has no memory": lambda t: (t := t.clone(), t.untyped_storage().resize_(0))[0],
+    "has no memory behind it": lambda t: in_resized_storage(t, lambda size: 0),
+    "has no memory behind it: its storage": lambda t: in_resized_storage(t, lambda size: size - 1),
 }
 
 
@@ -144,6 +154,34 @@ def test_an_invalid_tensor_is_named(kernels, device, op, problem):
         with pytest.raises(ArgumentError, match=f"^{op}: {name} {problem}"):
             call(getattr(kernels, op), key, inputs)
         assert not supports(kernels, key, inputs)
+
+
+@pytest.mark.parametrize(("transform", "shape"), [("functionalize", (4, 64)), ("vmap", (3, 4, 64))])
+def test_a_view_of_one_of_torch_funcs_wrappers_is_refused(kernels, device, transform, shape):
+    plain = torch.ones(2, 64, device=device)
+    for use in (lambda w: kernels.add(w[2:], plain), lambda w: kernels.add(plain, plain, out=w[2:])):
+        with pytest.raises(ArgumentError, match="has no memory"):
+            getattr(torch.func, transform)(use)(torch.ones(shape, device=device))
+
+
+def test_an_out_with_no_memory_is_refused(kernels, device):
+    a = torch.ones(2, 64, device=device)
+    for size in (0, 300):
+        with pytest.raises(ArgumentError, match="out has no memory"):
+            kernels.add(a, a, out=in_resized_storage(a, lambda _, size=size: size))
+
+
+@every_op
+def test_a_forward_mode_tangent_is_never_dropped(kernels, device, op):
+    key = key_of(op)
+    good = inputs_at(key, device)
+    with forward_ad.dual_level():
+        for index, (name, tensor) in enumerate(zip(known_ops()[op].inputs, good, strict=True)):
+            if tensor.is_floating_point():
+                dual = forward_ad.make_dual(tensor.clone(), torch.ones_like(tensor))
+                with pytest.raises(ArgumentError, match=f"^{op}: {name} has a forward-mode tangent"):
+                    call(getattr(kernels, op), key, [*good[:index], dual, *good[index + 1 :]])
+        assert_serves(kernels, key, good)
 
 
 @every_op

@@ -68,6 +68,19 @@ def test_each_key_warns_once_at_the_caller_and_every_call_is_counted(partial):
     assert str(next(iter(counts))) == "add float32 rows=65 cols=64 on cpu"
 
 
+def test_building_never_breaks_a_call_that_torch_served(empty, partial, cache_for):
+    a = torch.randn(2, 3, 4, 64).contiguous(memory_format=torch.channels_last)
+    assert torch.equal(empty.add(a, a), a + a)
+    with pytest.warns(FallbackWarning, match="torch serves .* no kernel takes a .* pass a contiguous copy") as caught:
+        assert all(torch.equal(partial.add(a, a), a + a) for _ in range(2))
+    assert (len(caught), caught[0].filename, partial.misses()) == (1, __file__, {})
+    assert not partial.supports("add", a, a)
+    with pytest.raises(ArgumentError, match="no kernel takes a"):
+        kernelforge.load(cache_for("cpu")).add(a, a)
+    with pytest.raises(ArgumentError, match="out overlaps a"):
+        partial.add(a[:, :, :3], a[:, :, :3], out=a[:, :, 1:])
+
+
 def test_where_warnings_are_errors_no_call_falls_back_in_silence(partial):
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import kernelforge
 from kernelforge import ArgumentError, CacheError, KernelMissError
-from kernelforge.runtime import dispatch
+from kernelforge.runtime import dispatch, native
 from kernelforge.store.cache import Cache
 from tests.helpers import add_entry, build, python, write_spec
 
@@ -112,7 +113,7 @@ def test_a_cache_for_another_device_says_what_was_built_and_what_was_found(cache
             action()
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(dispatch, "capability_of", lambda device: (8, 6))
-    with pytest.raises(CacheError, match=r"built for sm_90a, but cuda:0 is sm_86; .* --target sm_80"):
+    with pytest.raises(CacheError, match=r"built for sm_90a, but cuda:0 is sm_86; .* --target sm_86"):
         kernels.preload("cuda:0")
 
 
@@ -179,6 +180,49 @@ def test_a_fork_while_other_threads_miss_leaves_the_child_able_to_call(cache_for
         os._exit(0)
     """
     assert python(program, cache_for("cpu"), tmp_path / "log").split() == ["3"] * 20
+
+
+def test_a_call_runs_its_own_library_whatever_became_of_the_descriptors(cache_for, tmp_path):
+    program = """
+        import ctypes, os, sys, torch, kernelforge
+        kernels, a, b = kernelforge.load(sys.argv[1]), torch.full((1, 64), 5.0), torch.full((1, 64), 2.0)
+        for op in ("add", "sub", "mul", "add"):
+            print(int(getattr(kernels, op)(a, b)[0, 0]))
+            os.closerange(3, 1024)
+        # Other code maps its libraries from memory too. Neither gets the other's.
+        with open(os.memfd_create("theirs"), "wb") as theirs:
+            theirs.write(open(sys.argv[2], "rb").read())
+            theirs.flush()
+            print(hasattr(ctypes.CDLL(f"/proc/self/fd/{theirs.fileno()}"), "other"))
+        print(int(kernels.maximum(a, b)[0, 0]))
+    """
+    other = tmp_path / "other.so"
+    subprocess.run(["g++", "-shared", "-x", "c", "-o", other, "-"], input=b"int other;", check=True)
+    assert python(program, cache_for("cpu"), other).split() == ["7", "3", "10", "7", "True", "5"]
+
+
+def test_a_lack_of_proc_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(native, "_DESCRIPTORS", str(tmp_path / "absent"))
+    with pytest.raises(CacheError, match=r"cannot load some: .* /proc must be mounted"):
+        native.map_library("some", b"not mapped yet")
+
+
+def test_an_amd_gpu_is_never_taken_for_nvidias(cache, tmp_path, monkeypatch):
+    """Under ROCm, an MI200 is a cuda device of capability 9.0. Here the CPU plays that device."""
+    build(cache, write_spec(tmp_path, "model", add_entry()), target="sm_90a")
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    with pytest.raises(CacheError, match="built for ROCm, so cuda:0 is an AMD GPU"):
+        kernelforge.load(cache).preload("cuda:0")
+    kernelforge.load(cache, on_miss="fallback").preload("cuda:0")
+
+    monkeypatch.setattr(dispatch, "is_rocm", lambda device: True)
+    a = torch.randn(2, 8)
+    with pytest.raises(CacheError, match="ROCm"):
+        kernelforge.load(cache).add(a, a)
+    with pytest.warns(kernelforge.FallbackWarning, match="no kernels for ROCm, so torch serves add"):
+        assert torch.equal(kernelforge.load(cache, on_miss="fallback").add(a, a), a + a)
 
 
 def test_a_python_without_memfd_create_serves_and_a_lack_of_descriptors_is_named(seeded):

@@ -8,6 +8,7 @@ from kernelforge import ArgumentError, KernelMissError
 from kernelforge.ops import known_ops
 from tests.helpers import (
     OPS,
+    ROOT,
     add_entry,
     assert_right,
     build,
@@ -56,6 +57,61 @@ def test_a_call_follows_a_slow_producer_on_a_side_stream(kernels, device, key):
         result = call(getattr(kernels, key.op), key, inputs)
     torch.cuda.synchronize()
     assert_right(key.op, result, wanted, **keywords_at(key))
+
+
+def in_a_green_context(cache, body):
+    """Run a program's body, which has `kernels`, `green` and a `late` copy that waits behind other work."""
+    head = """
+        import sys, torch, kernelforge
+        from tests.helpers import OPS, assert_right, call, inputs_at, key_of, keywords_at
+        kernels = kernelforge.load(sys.argv[1])
+        torch.zeros(1, device="cuda")
+        green = torch.cuda.green_contexts.GreenContext.create(num_sms=32, device_id=0)
+
+        def late(tensors):
+            copies = [torch.zeros_like(tensor) for tensor in tensors]
+            torch.cuda.synchronize()
+            torch.cuda._sleep(50_000_000)
+            return [copy.copy_(tensor) for copy, tensor in zip(copies, tensors)]
+    """
+    return python(head.rstrip() + body, cache).split()
+
+
+def test_a_call_follows_a_slow_producer_in_a_green_context(device, target, cache_for):
+    body = """
+        def check_every_op():
+            for key in map(key_of, OPS):
+                wanted = inputs_at(key, "cuda")
+                # The first call loads the kernel, which may wait for the device.
+                for _ in range(2):
+                    result = call(getattr(kernels, key.op), key, late(wanted))
+                    assert_right(key.op, result, wanted, **keywords_at(key))
+                print(key.op)
+
+        green.set_context()
+        check_every_op()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            check_every_op()
+        green.pop_context()
+        check_every_op()
+        with torch.cuda.stream(green.Stream()):
+            check_every_op()
+    """
+    assert in_a_green_context(cache_for(target), body) == OPS * 4
+
+
+def test_the_first_launcher_gives_an_error_where_it_would_leave_the_callers_stream(device, target):
+    body = """
+        ones = torch.ones(2, 16, 4096, dtype=torch.float16, device="cuda")
+        for step in (green.set_context, green.pop_context, lambda: torch.cuda.set_stream(green.Stream())):
+            step()
+            try:
+                print(int(kernels.add(*late(ones)).min()))
+            except kernelforge.CacheError as error:
+                print("green" if "green context" in str(error) else "other")
+    """
+    wanted = ["green", "2", "2"] if target == "sm_90a" else ["other"] * 3
+    assert in_a_green_context(ROOT / "tests" / "fixtures" / "format1" / "cache", body) == wanted
 
 
 @pytest.mark.parametrize("in_graph", [False, True], ids=["eager", "graph"])

@@ -7,6 +7,7 @@
 #include <string.h>
 
 int version = 13000;
+int shared_limit = 232448;
 char failing[64];      /* the function that fails */
 int argument_count;    /* how many of a launch's arguments to record */
 char journal[1 << 20];
@@ -34,11 +35,13 @@ static void note(const char *format, ...) {
   note("]")
 
 void set_context(long context) { contexts[depth] = (CUcontext)context; }
+/* A context's last two digits are its device. The primary ones are those from 100. */
 long get_context(void) { return (long)contexts[depth]; }
 
 CUresult cuDriverGetVersion(int *out) { return *out = version, CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult error, const char **out) { return *out = "CUDA_ERROR_OUT_OF_MEMORY", CUDA_SUCCESS; }
 CUresult cuCtxGetCurrent(CUcontext *out) { return *out = contexts[depth], CUDA_SUCCESS; }
+CUresult cuCtxGetDevice(CUdevice *out) { return *out = (long)contexts[depth] % 100, CUDA_SUCCESS; }
 CUresult cuInit(unsigned flags) { BEGIN; END; }
 CUresult cuDeviceGet(CUdevice *out, int index) { BEGIN; *out = index; END; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *out, CUdevice device) { BEGIN; *out = (CUcontext)(100L + device); END; }
@@ -48,21 +51,26 @@ CUresult cuCtxPopCurrent(CUcontext *out) { BEGIN; *out = contexts[depth--]; END;
 CUresult cuDeviceGetAttribute(int *out, CUdevice_attribute attribute, CUdevice device) {
   BEGIN;
   *out = attribute == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? 50 + device : -1;
+  if (attribute == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) *out = shared_limit;
   END;
 }
 
-CUresult cuModuleLoadData(CUmodule *out, const void *image) {
+CUresult cuLibraryLoadData(CUlibrary *out, const void *image, CUjit_option *jit, void **jit_values, unsigned jit_count,
+                           CUlibraryOption *options, void **values, unsigned count) {
   BEGIN;
-  note(", \"is_elf\": %d", !memcmp(image, "\177ELF", 4));
-  *out = (CUmodule)image;
+  note(", \"is_elf\": %d, \"options\": %u", !memcmp(image, "\177ELF", 4), jit_count + count);
+  *out = (CUlibrary)image;
   END;
 }
 
-CUresult cuModuleGetFunction(CUfunction *out, CUmodule module, const char *name) { BEGIN; *out = (CUfunction)name; END; }
+CUresult cuLibraryGetKernel(CUkernel *out, CUlibrary library, const char *name) { BEGIN; *out = (CUkernel)name; END; }
+CUresult cuKernelGetFunction(CUfunction *out, CUkernel kernel) { BEGIN; *out = (CUfunction)kernel; END; }
 
-CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
+  if (value > shared_limit) return CUDA_ERROR_INVALID_VALUE;
   BEGIN;
   if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) note(", \"shared\": %d", value);
+  note(", \"device\": %d", device);
   END;
 }
 

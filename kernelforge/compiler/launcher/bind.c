@@ -3,11 +3,10 @@
 
 #include "kf.h"
 
-/* The declared shape that has a tensor's rank. */
-static const kf_shape *shape_of(const kf_tensor *wanted, const DLTensor *tensor) {
-  if (wanted->folded) return tensor->ndim >= wanted->shapes[0].axes - 1 ? wanted->shapes : NULL;
-  for (int i = 0; i < wanted->shape_count; i++)
-    if (wanted->shapes[i].axes == tensor->ndim) return &wanted->shapes[i];
+/* The declared shape in which a tensor's first axis stands for `leading` axes. */
+static const kf_shape *shape_of(const kf_tensor *wanted, const DLTensor *tensor, int leading) {
+  for (int i = 0; i < wanted->shape_count && leading >= 0; i++)
+    if (wanted->shapes[i].axes - 1 + leading == tensor->ndim) return &wanted->shapes[i];
   return NULL;
 }
 
@@ -45,14 +44,15 @@ bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given) {
     }
     DLDataType type = tensor->dtype;
     if (type.code != wanted->type_code || type.bits != wanted->type_bits || type.lanes != 1) return false;
-    const kf_shape *shape = shape_of(wanted, tensor);
+    /* The first folded tensor says how many axes are folded. Those that share its first dimension have the same ones. */
+    bool follows = wanted->folded && first_folded && wanted->dims[0] == folded_dim;
+    int leading = follows ? first_leading : wanted->folded ? leading_axes(wanted->shapes, tensor) : 1;
+    const kf_shape *shape = call->shapes[i] = shape_of(wanted, tensor, leading);
     if (!shape || (alike && alike->ndim != tensor->ndim) || !bind_sizes(call, wanted, shape, tensor)) return false;
-    if (!wanted->folded) continue;
-    int leading = leading_axes(shape, tensor);
+    if (follows && memcmp(first_folded->shape, tensor->shape, leading * sizeof(int64_t))) return false;
+    if (follows || !wanted->folded) continue;
     if (!first_folded) first_folded = tensor, first_leading = leading, folded_dim = wanted->dims[0];
     if (tensor->ndim > first_folded->ndim) return false;
-    if (wanted->dims[0] != folded_dim) continue;
-    if (leading != first_leading || memcmp(first_folded->shape, tensor->shape, leading * sizeof(int64_t))) return false;
   }
   for (int d = 0; d < kf_tables.dims; d++) call->dims[d] = kf_max(call->dims[d], 0);
   for (int d = 0; d < kf_tables.key_dims; d++)
@@ -60,7 +60,7 @@ bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given) {
   return true;
 }
 
-static int64_t stride_of(const DLTensor *tensor, int axis) {
+int64_t kf_stride_of(const DLTensor *tensor, int axis) {
   if (tensor->strides) return tensor->strides[axis];
   int64_t stride = 1;
   while (++axis < tensor->ndim) stride *= tensor->shape[axis];
@@ -75,9 +75,9 @@ static bool find_split(kf_call *call, const kf_form *form, const kf_arguments *g
     const DLTensor *tensor = given->tensors[i];
     if (!tensor || !wanted->folded || !call->dims[wanted->dims[0]]) continue;
     if (tensor->ndim && !tensor->shape[tensor->ndim - 1]) continue;
-    for (int axis = 0, previous = -1; axis < leading_axes(wanted->shapes, tensor); axis++) {
+    for (int axis = 0, previous = -1; axis < leading_axes(call->shapes[i], tensor); axis++) {
       if (tensor->shape[axis] == 1) continue;
-      if (previous >= 0 && stride_of(tensor, previous) != stride_of(tensor, axis) * tensor->shape[axis]) {
+      if (previous >= 0 && kf_stride_of(tensor, previous) != kf_stride_of(tensor, axis) * tensor->shape[axis]) {
         if (*split && *split != axis)
           return kf_fail(call, "layout %d leading dimensions that merge into two, at the same place in every tensor", i);
         *split = axis;
@@ -93,24 +93,26 @@ static void merge_axes(kf_view *view, int at, const DLTensor *tensor, int first,
   view->shape[at] = 1;
   for (int axis = first; axis < end; axis++) {
     view->shape[at] *= tensor->shape[axis];
-    if (tensor->shape[axis] != 1) view->stride[at] = stride_of(tensor, axis);
+    if (tensor->shape[axis] != 1) view->stride[at] = kf_stride_of(tensor, axis);
   }
 }
 
-static void make_view(kf_view *view, const kf_call *call, const kf_tensor *wanted, const DLTensor *tensor, int split) {
+static void make_view(kf_call *call, int index, const kf_tensor *wanted, const DLTensor *tensor, int split) {
+  kf_view *view = &call->tensors[index];
   view->data = tensor ? (char *)tensor->data + tensor->byte_offset : NULL;
   view->item_bytes = wanted->type_bits / 8;
   view->rank = wanted->rank + wanted->folded;
   view->shape[0] = 1;
   for (int d = 0; d < wanted->rank; d++) view->shape[d + wanted->folded] = call->dims[wanted->dims[d]];
   if (tensor) {
-    const kf_shape *shape = shape_of(wanted, tensor);
+    const kf_shape *shape = call->shapes[index];
     int leading = leading_axes(shape, tensor);
     for (int d = wanted->rank - 1; d >= wanted->folded; d--) {
       int axis = shape->axis_of[d], at = d + wanted->folded;
       if (axis < 0) continue;
       bool shares_axis = d + 1 < wanted->rank && shape->axis_of[d + 1] == axis;
-      view->stride[at] = shares_axis ? view->stride[at + 1] * view->shape[at + 1] : stride_of(tensor, leading + axis - 1);
+      view->stride[at] =
+          shares_axis ? view->stride[at + 1] * view->shape[at + 1] : kf_stride_of(tensor, leading + axis - 1);
     }
     if (wanted->folded) {
       merge_axes(view, 0, tensor, 0, kf_min(split, leading));
@@ -130,7 +132,7 @@ bool kf_make_views(kf_call *call, const kf_form *form, const kf_arguments *given
   if (!find_split(call, form, given, &split)) return false;
   for (int i = 0; i < kf_tables.tensors; i++) {
     const DLTensor *tensor = given->tensors[i];
-    make_view(&call->tensors[i], call, &form->tensors[i], tensor, split);
+    make_view(call, i, &form->tensors[i], tensor, split);
     if (tensor && !tensor->data && !kf_is_empty(&call->tensors[i])) return kf_fail(call, "invalid %d", i);
   }
   return true;

@@ -9,8 +9,6 @@
 
 #include "kf.h"
 
-#define KF_EXPORT __attribute__((visibility("default")))
-
 /* The first argument of a call. The bits from SELECTOR_SHIFT stand for the values of the op's keywords, and those from
    PINNED_SHIFT hold 1 + a kernel's index, to bypass dispatch. */
 enum { MODE_PDL = 1, MODE_DRY_RUN = 2, SELECTOR_SHIFT = 2, PINNED_SHIFT = 8 };
@@ -51,6 +49,15 @@ static bool read_arguments(kf_call *call, const TVMFFIAny *values, kf_arguments 
   return true;
 }
 
+/* `values` holds torch's own pointer for each of the first `count` tensors. */
+static bool check_memory(const TVMFFIAny *values, int count, const kf_arguments *given) {
+  for (int i = 0; i < count; i++) {
+    if (!given->tensors[i]) continue;
+    if (values[i].type_index != kTVMFFIInt || !kf_has_memory(given->tensors[i], (void *)values[i].v_int64)) return false;
+  }
+  return true;
+}
+
 /* Walks the decision tree from the level of dimension `d`. */
 static const int32_t *find_route(const kf_call *call, int d, int32_t next, int32_t count) {
   for (; d < kf_tables.key_dims; d++) {
@@ -85,16 +92,20 @@ static bool follow_route(kf_call *call, const int32_t *route, bool dry_run) {
   if (!kf_open_device(call)) return false;
   const char *refusal = "";
   for (; *route >= 0; route++) {
-    call->kernel = *route;
-    if (!(refusal = kf_tables.kernels[*route].refusal(call))) return dry_run || kf_run(call);
+    const kf_kernel *kernel = &kf_tables.kernels[call->kernel = *route];
+    if ((refusal = kernel->refusal(call))) continue;
+    if (kf_fits_device(call, kernel)) return dry_run || kf_run(call);
+    return kf_fail(call, "unavailable its kernel needs %u bytes of shared memory, and a block on this GPU has %u",
+                   kernel->shared_bytes + kernel->static_shared_bytes, call->shared_limit);
   }
   return kf_fail(call, "layout %s", refusal);
 }
 
 static bool serve(kf_call *call, const TVMFFIAny *values, int32_t count) {
   kf_arguments given;
-  if (count != 1 + kf_tables.tensors + kf_tables.scalars + kf_tables.size_count || values[0].type_index != kTVMFFIInt ||
-      !read_arguments(call, values + 1, &given))
+  int required = 1 + kf_tables.tensors + kf_tables.scalars + kf_tables.size_count;
+  if (count < required || count > required + kf_tables.tensors || values[0].type_index != kTVMFFIInt ||
+      !read_arguments(call, values + 1, &given) || !check_memory(values + required, count - required, &given))
     return kf_fail(call, "invalid");
   int64_t mode = values[0].v_int64, pinned = mode >> PINNED_SHIFT;
   if (pinned < 0 || pinned > kf_tables.kernel_count) return kf_fail(call, "invalid");
@@ -120,7 +131,8 @@ static int finish(const kf_call *call, bool done, TVMFFIAny *result) {
   return TVMFFIStringFromByteArray(&text, result);
 }
 
-/* Arguments: the mode, every input and output, every scalar, then the dimensions that are passed as integers. */
+/* Arguments: the mode, every input and output, every scalar, then the dimensions that are passed as integers.
+   After those may come `Tensor._cdata` of the first few tensors, which are then checked against their storages. */
 KF_EXPORT int __tvm_ffi_call(void *self, const TVMFFIAny *values, int32_t count, TVMFFIAny *result) {
   kf_call call;
   return finish(&call, serve(&call, values, count), result);

@@ -3,6 +3,7 @@
 
 bool kf_open_device(kf_call *call) {
   call->multiprocessors = 1;
+  call->shared_limit = 0;
   return true;
 }
 

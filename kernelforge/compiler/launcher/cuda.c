@@ -1,4 +1,6 @@
-/* CUDA targets: open the driver on first use, load kernels on each device, and launch on the caller's stream. */
+/* CUDA targets: open the driver on first use, load kernels, and launch in the caller's context, on the caller's stream.
+
+   Kernels are loaded as a CUDA library, so they belong to no context. A device may have several, such as green ones. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -11,15 +13,15 @@
 enum { MAX_DEVICES = 64 };
 
 typedef struct kf_gpu {
-  void *context;
-  int multiprocessors;
-  void **modules;
-  void *_Atomic functions[];
+  int device, multiprocessors, shared_limit;
+  void *primary_context;
+  void *_Atomic kernels[]; /* each is set once its attributes are, on this device */
 } kf_gpu;
 
 /* Loading takes this lock. What it loads is published atomically and never freed, so a launch takes none. */
 static pthread_mutex_t loading = PTHREAD_MUTEX_INITIALIZER;
 static kf_gpu *_Atomic gpus[MAX_DEVICES];
+static void **libraries; /* one for each object, which all devices share */
 
 static struct {
   bool ready;
@@ -58,17 +60,16 @@ static bool open_driver(kf_call *call) {
 
 static bool open_gpu(kf_call *call) {
   if (gpus[call->device]) return true;
-  int device, multiprocessors;
-  void *context;
-  if (!open_driver(call) || !DRIVER(cuDeviceGet, &device, call->device) ||
-      !DRIVER(cuDeviceGetAttribute, &multiprocessors, DEVICE_MULTIPROCESSOR_COUNT, device) ||
-      !DRIVER(cuDevicePrimaryCtxRetain, &context, device))
+  kf_gpu found;
+  if (!open_driver(call) || !DRIVER(cuDeviceGet, &found.device, call->device) ||
+      !DRIVER(cuDeviceGetAttribute, &found.multiprocessors, DEVICE_MULTIPROCESSOR_COUNT, found.device) ||
+      !DRIVER(cuDeviceGetAttribute, &found.shared_limit, DEVICE_MAX_SHARED_BYTES_A_BLOCK, found.device) ||
+      !DRIVER(cuDevicePrimaryCtxRetain, &found.primary_context, found.device))
     return false;
-  kf_gpu *gpu = calloc(1, sizeof *gpu + (kf_tables.kernel_count + kf_tables.object_count) * sizeof(void *));
+  if (!libraries) libraries = calloc(kf_tables.object_count, sizeof(void *));
+  kf_gpu *gpu = libraries ? calloc(1, sizeof *gpu + kf_tables.kernel_count * sizeof(void *)) : NULL;
   if (!gpu) return kf_fail(call, "launch the host is out of memory");
-  gpu->context = context;
-  gpu->multiprocessors = multiprocessors;
-  gpu->modules = (void **)&gpu->functions[kf_tables.kernel_count];
+  *gpu = found;
   gpus[call->device] = gpu;
   return true;
 }
@@ -86,42 +87,54 @@ bool kf_open_device(kf_call *call) {
   if (!gpus[call->device] && !while_locked(call, open_gpu)) return false;
   call->gpu = gpus[call->device];
   call->multiprocessors = call->gpu->multiprocessors;
+  call->shared_limit = call->gpu->shared_limit;
   return true;
 }
 
 static bool load_kernel(kf_call *call) {
-  if (call->gpu->functions[call->kernel]) return true;
+  if (call->gpu->kernels[call->kernel]) return true;
   const kf_kernel *kernel = &kf_tables.kernels[call->kernel];
-  void *module = call->gpu->modules[kernel->object], *function;
-  if (!module && !DRIVER(cuModuleLoadData, &module, kf_tables.objects[kernel->object])) return false;
-  call->gpu->modules[kernel->object] = module;
-  if (!DRIVER(cuModuleGetFunction, &function, module, kernel->symbol)) return false;
-  if (kernel->shared_bytes &&
-      !DRIVER(cuFuncSetAttribute, function, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, (int)kernel->shared_bytes))
+  void *library = libraries[kernel->object], *loaded;
+  if (!library && !DRIVER(cuLibraryLoadData, &library, kf_tables.objects[kernel->object], NULL, NULL, 0, NULL, NULL, 0))
     return false;
-  call->gpu->functions[call->kernel] = function;
+  libraries[kernel->object] = library;
+  if (!DRIVER(cuLibraryGetKernel, &loaded, library, kernel->symbol)) return false;
+  int shared_bytes = (int)kernel->shared_bytes;
+  if (shared_bytes &&
+      !DRIVER(cuKernelSetAttribute, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared_bytes, loaded, call->gpu->device))
+    return false;
+  call->gpu->kernels[call->kernel] = loaded;
   return true;
 }
 
-/* Runs `work` with the call's device current, and then restores the caller's. */
+/* Runs `work` in the caller's context, since the default stream is another stream in each context. Only a thread that
+   has none on the call's device gets the primary one, and only for the call. */
 static bool on_device(kf_call *call, bool (*work)(kf_call *)) {
   void *current;
+  int device;
   if (!DRIVER(cuCtxGetCurrent, &current)) return false;
-  if (current == call->gpu->context) return work(call);
-  if (!DRIVER(cuCtxPushCurrent_v2, call->gpu->context)) return false;
+  if (current == call->gpu->primary_context) return work(call);
+  if (current && !DRIVER(cuCtxGetDevice, &device)) return false;
+  if (current && device == call->gpu->device) return work(call);
+  if (!DRIVER(cuCtxPushCurrent_v2, call->gpu->primary_context)) return false;
   bool done = work(call);
   int status = driver.cuCtxPopCurrent_v2(&current);
   return done && succeeded(call, "cuCtxPopCurrent", status);
 }
 
 static bool load_all(kf_call *call) {
-  for (call->kernel = 0; call->kernel < kf_tables.kernel_count; call->kernel++)
-    if (!while_locked(call, load_kernel)) return false;
+  for (call->kernel = 0; call->kernel < kf_tables.kernel_count; call->kernel++) {
+    if (!kf_fits_device(call, &kf_tables.kernels[call->kernel])) continue;
+    /* The driver would otherwise wait for the first launch to put a kernel in the context. */
+    void *function;
+    if (!while_locked(call, load_kernel) || !DRIVER(cuKernelGetFunction, &function, call->gpu->kernels[call->kernel]))
+      return false;
+  }
   return true;
 }
 
 static bool load_and_run(kf_call *call) {
-  if (!call->gpu->functions[call->kernel] && !while_locked(call, load_kernel)) return false;
+  if (!call->gpu->kernels[call->kernel] && !while_locked(call, load_kernel)) return false;
   return kf_tables.kernels[call->kernel].run(call);
 }
 
@@ -150,5 +163,5 @@ bool kf_launch(kf_call *call, const kf_geometry *geometry, void **arguments) {
         (launch_attribute){LAUNCH_CLUSTER_DIMENSION, {.cluster = {cluster[0], cluster[1], cluster[2]}}};
   if (call->pdl && kernel->waits)
     attributes[config.attribute_count++] = (launch_attribute){LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, {.allowed = 1}};
-  return DRIVER(cuLaunchKernelEx, &config, call->gpu->functions[call->kernel], arguments, NULL);
+  return DRIVER(cuLaunchKernelEx, &config, call->gpu->kernels[call->kernel], arguments, NULL);
 }

@@ -6,6 +6,7 @@
 
 enum {
   DEVICE_MULTIPROCESSOR_COUNT = 16,
+  DEVICE_MAX_SHARED_BYTES_A_BLOCK = 97,
   FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8,
   LAUNCH_CLUSTER_DIMENSION = 4,
   LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
@@ -37,9 +38,11 @@ typedef struct {
   F(cuCtxGetCurrent, void **)                                                                                    \
   F(cuCtxPushCurrent_v2, void *)                                                                                 \
   F(cuCtxPopCurrent_v2, void **)                                                                                 \
-  F(cuModuleLoadData, void **, const void *)                                                                     \
-  F(cuModuleGetFunction, void **, void *, const char *)                                                          \
-  F(cuFuncSetAttribute, void *, int, int)                                                                        \
+  F(cuCtxGetDevice, int *)                                                                                       \
+  F(cuLibraryLoadData, void **, const void *, int *, void **, unsigned, int *, void **, unsigned)                \
+  F(cuLibraryGetKernel, void **, void *, const char *)                                                           \
+  F(cuKernelSetAttribute, int, int, void *, int)                                                                 \
+  F(cuKernelGetFunction, void **, void *)                                                                        \
   F(cuLaunchKernelEx, const launch_config *, void *, void **, void **)                                           \
   F(cuTensorMapEncodeTiled, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *, const uint32_t *, \
     const uint32_t *, int, int, int, int)

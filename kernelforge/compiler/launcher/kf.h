@@ -7,6 +7,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define KF_EXPORT __attribute__((visibility("default")))
+
 enum { KF_MAX_TENSORS = 12, KF_MAX_SCALARS = 8, KF_MAX_DIMS = 12, KF_MAX_RANK = 6, KF_MAX_SHAPES = 3 };
 enum { KF_FAILURE_BYTES = 400 };
 
@@ -30,8 +32,10 @@ typedef struct {
   kf_view tensors[KF_MAX_TENSORS];
   double scalars[KF_MAX_SCALARS];
   int64_t dims[KF_MAX_DIMS];
+  const struct kf_shape *shapes[KF_MAX_TENSORS]; /* in which each tensor was passed */
   int device;
   int multiprocessors;
+  unsigned shared_limit; /* the most shared memory that a block can have on the device */
   bool pdl;
   int kernel;
   struct kf_gpu *gpu;
@@ -42,7 +46,7 @@ typedef struct {
 /* ---- Tables, generated for each library ---- */
 
 /* A shape in which a call may pass a tensor: the axis that holds each of its dimensions, or -1 where none does. */
-typedef struct {
+typedef struct kf_shape {
   uint8_t axes;
   int8_t axis_of[KF_MAX_RANK];
 } kf_shape;
@@ -75,7 +79,7 @@ typedef struct {
   const char *symbol;
   int object;
   bool waits; /* for the previous kernel, before it touches global memory */
-  unsigned shared_bytes;
+  unsigned shared_bytes, static_shared_bytes;
   /* NULL if the kernel can take the call; else the index of the tensor at fault, and what it lacks. */
   const char *(*refusal)(const kf_call *);
   bool (*run)(kf_call *);
@@ -110,6 +114,12 @@ __attribute__((format(printf, 2, 3))) bool kf_fail(kf_call *call, const char *fo
 /* Whether the tensors have a form's dtypes and agree on its dimensions, which this fills in. */
 bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given);
 bool kf_make_views(kf_call *call, const kf_form *form, const kf_arguments *given);
+int64_t kf_stride_of(const DLTensor *tensor, int axis);
+
+/* ---- storage.c ---- */
+
+/* `torch_tensor` is the same tensor as torch holds it. */
+bool kf_has_memory(const DLTensor *tensor, void *torch_tensor);
 
 /* ---- overlap.c ---- */
 
@@ -121,7 +131,7 @@ bool kf_check_overlap(kf_call *call);
 bool kf_open_device(kf_call *call);
 bool kf_preload(kf_call *call);
 
-/* Runs the kernel that the call has chosen, with its device current. */
+/* Runs the kernel that the call has chosen. */
 bool kf_run(kf_call *call);
 
 /* ---- cuda.c, for the glue ---- */
@@ -144,6 +154,11 @@ typedef struct {
 
 bool kf_encode(kf_call *call, kf_tensor_map *map, const kf_tiling *tiling);
 bool kf_launch(kf_call *call, const kf_geometry *geometry, void **arguments);
+
+/* A target's code also runs on later chips, and some of those have less shared memory. */
+static inline bool kf_fits_device(const kf_call *call, const kf_kernel *kernel) {
+  return kernel->shared_bytes + kernel->static_shared_bytes <= call->shared_limit;
+}
 
 static inline int64_t kf_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t kf_max(int64_t a, int64_t b) { return a > b ? a : b; }
