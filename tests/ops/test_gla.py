@@ -57,6 +57,13 @@ def test_scale(kernels, device, scale, meaning):
     assert_right("gla_decode", kernels.gla_decode(*given, scale=scale), given, scale=meaning)
 
 
+@pytest.mark.parametrize("scale", [1e-60, 5e-324])
+def test_a_scale_too_small_for_float32_is_not_the_default(kernels, device, scale):
+    *token, pool, slots = pool_inputs(device, [1, 0], 2, "float32")
+    assert not kernels.gla_decode(*token, pool, scale=scale)[0].any()
+    assert not kernels.gla_decode_inplace(*token, pool, slots, scale=scale).any()
+
+
 @pytest.mark.parametrize("scale", ["1", True, torch.tensor(1.0), 1j, [1.0]], ids=repr)
 def test_a_scale_that_is_no_number_is_refused(kernels, device, scale):
     with pytest.raises(ArgumentError, match="scale must be a number"):
@@ -115,6 +122,13 @@ def test_padding_touches_no_state_and_gives_zeros(kernels, device, slots, pool_s
     assert_right("gla_decode", (o[live], pool[used]), (q[live], k[live], v[live], gk[live], wanted[used]))
     wanted[used] = pool[used]
     assert torch.equal(pool, wanted)
+
+
+def test_int64_slots_give_the_same_bits_and_are_read_whole(kernels, device):
+    *token, pool, slots = pool_inputs(device, [3, -1, 0, -1], 5)
+    wide, other = torch.tensor([3, 2**32 + 1, 0, 2 - 2**32], device=device), pool.clone()
+    assert torch.equal(*(kernels.gla_decode_inplace(*token, *each) for each in ((pool, slots), (other, wide))))
+    assert torch.equal(pool, other)
 
 
 @every_dtype

@@ -1,8 +1,10 @@
+import numpy
 import pytest
 import torch
 
 import kernelforge
 from kernelforge import ArgumentError, KernelMissError
+from kernelforge.ops.rope.reference import rotary_embedding
 from kernelforge.tuner.check import compare
 from tests.helpers import build, write_spec
 
@@ -71,6 +73,47 @@ def test_a_table_is_float32_or_of_the_datas_dtype(kernels, device):
 def test_is_neox_must_be_a_bool(kernels, device, is_neox):
     with pytest.raises(ArgumentError, match="is_neox must be one of True, False, not"):
         kernels.rope(*halves(device, 2, 9, 128), is_neox=is_neox)
+
+
+@both_pairings
+def test_is_neox_may_be_numpys(kernels, device, is_neox):
+    x, table = halves(device, 2, 9, 128)
+    assert torch.equal(*(kernels.rope(x, table, is_neox=each) for each in (is_neox, numpy.bool_(is_neox))))
+
+
+#: Each gives positions of [2, 4], and a query and a key of [2, 4, heads, 64] or [2, 4, heads * 64].
+BATCHED = {
+    "fused": lambda p, t: (p, t[:2, :4, :320], t[:2, :4, 320:448]),
+    "split heads": lambda p, t: (p, t[:2, :4, :320].unflatten(2, (5, 64)), t[:2, :4, 320:448]),
+    "sequence first": lambda p, t: (p, t[:4, :2, :320].transpose(0, 1), t[:4, :2, 320:448].transpose(0, 1)),
+    "heads first": lambda p, t: (p, t[:2, :5, :256].unflatten(2, (4, 64)).transpose(1, 2), None),
+    "shared positions": lambda p, t: (p[:1].expand(2, 4), t[:2, :4, 1:321], t[:2, :4, 321:449]),
+}
+
+
+@pytest.mark.parametrize("form", BATCHED)
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_batched_and_int32_positions_give_the_bits_of_the_plain_form(kernels, device, form, dtype):
+    table, buffer = kernelforge.rope_table(20, 64, device=device), halves(device, 4, 5, 576)
+    positions, wanted = torch.tensor([[5, 0, 19, 3], [20, 7, -1, 1]], dtype=dtype, device=device), buffer.clone()
+    given, query, key = BATCHED[form](positions, wanted)
+    flat = [None if each is None else each.reshape(8, -1).clone() for each in (query, key)]
+    kernels.rotary_embedding(given.flatten().long(), *flat, 64, table, True)
+    for tensor, rotated in zip((query, key), flat, strict=True):
+        if tensor is not None:
+            tensor.copy_(rotated.view(tensor.shape))
+    exactly = buffer.double()
+    rotary_embedding(*BATCHED[form](positions, exactly), 64, table, True)
+    kernels.rotary_embedding(*BATCHED[form](positions, buffer), 64, table, True)
+    assert torch.equal(buffer, wanted)
+    assert compare("buffer", buffer, exactly) <= 1
+
+
+@pytest.mark.parametrize(("positions", "query"), [((2, 4), (4, 2, 320)), ((2, 4), (8, 320)), ((3, 8), (8, 5, 64))])
+def test_positions_must_have_the_querys_leading_axes(kernels, device, positions, query):
+    zeros, table = torch.zeros(positions, dtype=torch.int64, device=device), halves(device, 2, 64)
+    with pytest.raises(ArgumentError, match=r"query has shape .* positions has"):
+        kernels.rotary_embedding(zeros, halves(device, *query), None, 64, table, True)
 
 
 @both_pairings

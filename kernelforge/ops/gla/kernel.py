@@ -49,7 +49,7 @@ class _Problem:
         self.q, self.k, self.gk = (given(name, self.dtype, self.batch, self.dim_k) for name in ("q", "k", "gk"))
         self.v = given("v", self.dtype, self.batch, self.dim_v)
         self.state = given("state", self.state_dtype, self.states, self.dim_k, self.dim_v)
-        self.slots = strided("slots", (self.batch,), "int32", 1)
+        self.slots = strided("slots", (self.batch,), dict(family.options).get("slot_dtype", "int32"), 1)
         self.o = T.Tensor((self.batch, self.heads, self.dim_v), self.dtype)
         self.new_state = T.Tensor((self.batch, self.heads, self.dim_k, self.dim_v), self.state_dtype)
 
@@ -57,7 +57,8 @@ class _Problem:
         return T.And(slot >= 0, slot < self.states) if self.in_place else True
 
     def output(self, total: Expr, scale: Expr, slot: Expr) -> Expr:
-        scaled = total * T.if_then_else(scale <= 0, T.float32(self.dim_k**-0.5), scale)
+        # The scale comes as float64, since float32 would round a tiny one to the 0 that asks for the default.
+        scaled = total * T.if_then_else(scale <= 0, T.float32(self.dim_k**-0.5), wide(scale))
         return T.cast(T.Select(self.is_live(slot), scaled, T.float32(0)) if self.in_place else scaled, self.dtype)
 
 
@@ -74,13 +75,13 @@ def build(kernel: "Kernel") -> PrimFunc:
         state: p.state,
         o: p.o,
         new_state: p.new_state,
-        scale: T.float32,
+        scale: T.float64,
         processors: T.int32,
     ) -> None:
         body(_Arguments(q, k, v, gk, state, new_state, None, o, scale, processors))
 
     def gla_decode_inplace(
-        q: p.q, k: p.k, v: p.v, gk: p.gk, pool: p.state, slots: p.slots, o: p.o, scale: T.float32, processors: T.int32
+        q: p.q, k: p.k, v: p.v, gk: p.gk, pool: p.state, slots: p.slots, o: p.o, scale: T.float64, processors: T.int32
     ) -> None:
         body(_Arguments(q, k, v, gk, pool, pool, slots, o, scale, processors))
 

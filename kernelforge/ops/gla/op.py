@@ -19,7 +19,8 @@ def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
     keys = Tensor(dtype, ("batch", "heads", "dim_k"))
     values = Tensor(dtype, ("batch", "heads", "dim_v"))
     state = Tensor(_state_dtype(dtype, options), ("batch", "heads", "dim_k", "dim_v"))
-    pool, slots = state._replace(dims=("pool_size", *state.dims[1:])), Tensor("int32", ("batch",))
+    pool = state._replace(dims=("pool_size", *state.dims[1:]))
+    slots = Tensor(options.get("slot_dtype", "int32"), ("batch",))
     states = {"state": state, "new_state": state, "pool": pool, "slots": slots}
     return {"q": keys, "k": keys, "v": values, "gk": keys, "o": values, **states}
 
@@ -105,6 +106,7 @@ _IN_PLACE = dataclasses.replace(
     _DECODE,
     name="gla_decode_inplace",
     summary="gla_decode on the states pool[slots], in place. A slot outside the pool is padding: its row of o is zero.",
+    implied={"slot_dtype": ("int32", "int64")},
     unkeyed_dims={"pool_size": "batch"},
     inputs=("q", "k", "v", "gk", "pool", "slots"),
     mutates=("pool",),

@@ -52,7 +52,8 @@ def _pool_inputs(key: Key, generator: torch.Generator, *, padded: bool = True) -
     """Slots in no order, in a pool with two to spare. Servers pad at the end of a batch."""
     batch = key.size("batch")
     *token, pool = _inputs(key._replace(dims=(("batch", batch + 2), *key.dims[1:])), generator)
-    slots = torch.randperm(batch + 2, generator=generator, device=generator.device, dtype=torch.int32)[:batch]
+    slot_dtype = getattr(torch, dict(key.options).get("slot_dtype", "int32"))
+    slots = torch.randperm(batch + 2, generator=generator, device=generator.device, dtype=slot_dtype)[:batch]
     if padded and batch > 1:
         slots[-1] = -1
     return *(tensor[:batch] for tensor in token), pool, slots

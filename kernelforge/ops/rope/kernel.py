@@ -20,7 +20,7 @@ def build(kernel: "Kernel") -> PrimFunc:
         if not kernel.target.is_cuda:
             return _portable_rope(rotation, x, y, shape)
         return _rope(rotation, x, y, shape, kernel.target.has_pdl, **knobs)
-    problem = _InPlace(rotation, sizes)
+    problem = _InPlace(rotation, sizes, dict(kernel.family.options).get("position_dtype", "int64"))
     if not kernel.target.is_cuda:
         return _portable_rotary_embedding(rotation, problem)
     return _rotary_embedding(rotation, problem, kernel.target.has_pdl, **knobs)
@@ -178,15 +178,17 @@ def _portable_rope(r: _Rotation, x_view: Buffer, y_view: Buffer, shape: Index) -
 
 
 class _InPlace:
-    """The sizes and tensor parameters of rotary_embedding."""
+    """The sizes and tensor parameters of rotary_embedding. Its tokens are `outer` runs of `inner`."""
 
-    def __init__(self, r: _Rotation, sizes: dict[str, int]) -> None:
-        self.tokens, self.q_heads, self.heads = size("tokens"), sizes["q_heads"], sizes["q_heads"] + sizes["kv_heads"]
+    def __init__(self, r: _Rotation, sizes: dict[str, int], position_dtype: str) -> None:
+        self.outer, self.inner = size("outer"), size("inner")
+        self.q_heads, self.heads = sizes["q_heads"], sizes["q_heads"] + sizes["kv_heads"]
         #: Either kv_heads, or 0 in a call without a key.
         self.key_heads = size("key_heads")
-        self.positions = strided("positions", (self.tokens,), "int64", 1)
-        self.query = r.tensor("query", (self.tokens, self.q_heads, sizes["head_size"]))
-        self.key = r.tensor("key", (self.tokens, self.key_heads, sizes["head_size"]))
+        self.positions = strided("positions", (self.outer, self.inner), position_dtype, 2)
+        self.query = r.tensor("query", (self.outer, self.inner, self.q_heads, sizes["head_size"]))
+        # An absent key is not cut into the same runs.
+        self.key = r.tensor("key", (size("key_outer"), size("key_inner"), self.key_heads, sizes["head_size"]))
 
 
 def _rotary_embedding(r: _Rotation, p: _InPlace, pdl: bool, *, steps: int, threads: int) -> PrimFunc:
@@ -195,20 +197,20 @@ def _rotary_embedding(r: _Rotation, p: _InPlace, pdl: bool, *, steps: int, threa
     per_token = groups * r.parts
 
     @T.macro
-    def each_head(action: Expr, query: Buffer, key: Buffer, token: Expr, group: Expr) -> None:
+    def each_head(action: Expr, query: Buffer, key: Buffer, run: Expr, token: Expr, group: Expr) -> None:
         for step in T.unroll(steps):
             head = step * groups + group
             if head < p.q_heads:
-                action(step, query, (token, head))
+                action(step, query, (run, token, head))
             elif head - p.q_heads < p.key_heads:
-                action(step, key, (token, head - p.q_heads))
+                action(step, key, (run, token, head - p.q_heads))
 
     @T.prim_func
     def rotary_embedding(
         positions: p.positions, query: p.query, key: p.key, table: r.table, processors: T.int32
     ) -> None:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
-        with T.Kernel(T.ceildiv(p.tokens * per_token, threads), threads=threads) as block:
+        with T.Kernel(T.ceildiv(p.outer * p.inner * per_token, threads), threads=threads) as block:
             assume_aligned((query, key, table), r.lanes)
             cells, angles = r.registers(steps)
             thread = T.cast(block, "int64") * threads + T.get_thread_binding()
@@ -216,19 +218,23 @@ def _rotary_embedding(r: _Rotation, p: _InPlace, pdl: bool, *, steps: int, threa
             place = T.alloc_var("int32", T.cast(thread - token * per_token, "int32"))
             group, part = T.truncdiv(place, r.parts), T.truncmod(place, r.parts)
             position = T.alloc_var("int64")
-            heads = query, key, token, group
+            run = T.alloc_var("int64", 0)
+            if token >= p.inner:
+                run = T.truncdiv(token, p.inner)
+                token -= run * p.inner
+            heads = query, key, run, token, group
             if pdl:
-                if block < PREFETCHED_VECTORS // (steps * threads) * processors and token < p.tokens:
+                if block < PREFETCHED_VECTORS // (steps * threads) * processors and run < p.outer:
                     each_head(lambda _, tensor, head: _prefetch(r, tensor, head, part), *heads)
                     if group == 0:
                         # The previous kernel may yet change this, which would only waste the prefetch.
-                        position = T.atomic_load(positions[token], "relaxed")
+                        position = T.cast(T.atomic_load(positions[run, token], "relaxed"), "int64")
                         if position >= 0 and position < r.table_rows:
                             _prefetch_angles(r, table, position, part)
                 T.pdl_sync()
                 T.pdl_trigger()
-            if token < p.tokens:
-                position = positions[token]
+            if run < p.outer:
+                position = T.cast(positions[run, token], "int64")
                 # These loads are in flight while the position arrives.
                 each_head(lambda step, tensor, head: _load(r, cells, step, tensor, head, part), *heads)
                 if position >= 0 and position < r.table_rows:
@@ -242,22 +248,22 @@ def _rotary_embedding(r: _Rotation, p: _InPlace, pdl: bool, *, steps: int, threa
 
 def _portable_rotary_embedding(r: _Rotation, p: _InPlace) -> PrimFunc:
     @T.macro
-    def rotate_heads(tensor: Buffer, table: Buffer, token: Expr, position: Expr) -> None:
+    def rotate_heads(tensor: Buffer, table: Buffer, run: Expr, token: Expr, position: Expr) -> None:
         cells, angles = r.registers(1)
-        for head, part in T.grid(tensor.shape[1], r.parts):
-            _load(r, cells, 0, tensor, (token, head), part)
+        for head, part in T.grid(tensor.shape[2], r.parts):
+            _load(r, cells, 0, tensor, (run, token, head), part)
             _load_angles(r, angles, table, position, part)
             _rotate(r, cells, 0, angles)
-            _store(r, cells, 0, tensor, (token, head), part)
+            _store(r, cells, 0, tensor, (run, token, head), part)
 
     @T.prim_func
     def rotary_embedding(positions: p.positions, query: p.query, key: p.key, table: r.table) -> None:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
         with T.Kernel(1):
-            for token in T.serial(p.tokens):
-                position = positions[token]
+            for run, token in T.grid(p.outer, p.inner):
+                position = T.cast(positions[run, token], "int64")
                 if position >= 0 and position < r.table_rows:
-                    rotate_heads(query, table, token, position)
-                    rotate_heads(key, table, token, position)
+                    rotate_heads(query, table, run, token, position)
+                    rotate_heads(key, table, run, token, position)
 
     return rotary_embedding

@@ -24,10 +24,10 @@ def _rope_tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
 def _rotary_embedding_tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
     def heads(count: str) -> Tensor:
         dims = ("tokens", count, "head_size")
-        return Tensor(dtype, dims, passed_as=(("tokens", f"{count}*head_size"), dims))
+        return Tensor(dtype, dims, folded=True, passed_as=(("tokens", f"{count}*head_size"), dims))
 
     return {
-        "positions": Tensor("int64", ("tokens",)),
+        "positions": Tensor(options["position_dtype"], ("tokens",), folded=True),
         "query": heads("q_heads"),
         "key": heads("kv_heads")._replace(optional=True),
         "cos_sin_cache": _table(dtype, options, "rotary_dim"),
@@ -108,7 +108,8 @@ OPS = [
     ),
     Op(
         name="rotary_embedding",
-        summary="Rotate query and key in place, each token by its position's row of cos_sin_cache. key may be None.",
+        summary="Rotate query and key in place, each token by its position's row of cos_sin_cache."
+        " The tokens may be several axes, such as [batch, seq].",
         package=__package__,
         dims=(
             Dim("tokens", ranged=True),
@@ -120,7 +121,7 @@ OPS = [
         unkeyed_dims={"table_rows": "tokens"},
         options=_OPTIONS,
         keywords=("is_neox",),
-        implied=_IMPLIED,
+        implied={**_IMPLIED, "position_dtype": ("int64", "int32")},
         inputs=("positions", "query", "key", "cos_sin_cache"),
         mutates=("query", "key"),
         positional=("positions", "query", "key", "head_size", "cos_sin_cache", "is_neox"),

@@ -19,8 +19,9 @@ def rope(x: Tensor, table: Tensor, *, is_neox: bool = True, out: Tensor | None =
     return y if out is None else out.copy_(y)
 
 
-def _rotary_part(tensor: Tensor, head_size: int, table: Tensor) -> Tensor:
-    heads = tensor.unflatten(1, (tensor.shape[1] // head_size, head_size)) if tensor.dim() == 2 else tensor
+def _rotary_part(tensor: Tensor, positions: Tensor, head_size: int, table: Tensor) -> Tensor:
+    is_flat = tensor.dim() == positions.dim() + 1
+    heads = tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size)) if is_flat else tensor
     return heads[..., : table.shape[1]]
 
 
@@ -30,11 +31,10 @@ def rotary_embedding(
     if not len(cos_sin_cache):
         return
     inside = positions.clamp(0, len(cos_sin_cache) - 1)
+    rows, is_live = cos_sin_cache[inside].unsqueeze(-2), (inside == positions)[..., None, None]
     for tensor in (query,) if key is None else (query, key):
-        part = _rotary_part(tensor, head_size, cos_sin_cache)
-        part.copy_(
-            _rotated(part, cos_sin_cache[inside, None], is_neox).where((inside == positions)[:, None, None], part)
-        )
+        part = _rotary_part(tensor, positions, head_size, cos_sin_cache)
+        part.copy_(_rotated(part, rows, is_neox).where(is_live, part))
 
 
 def _into_new_tensors(
@@ -42,7 +42,7 @@ def _into_new_tensors(
 ) -> list[Tensor]:
     """What a compiled model does. It needs no copy back, which makes it the faster peer."""
     rows = cos_sin_cache[positions, None]
-    return [_rotated(_rotary_part(tensor, head_size, cos_sin_cache), rows, is_neox) for tensor in (query, key)]
+    return [_rotated(_rotary_part(each, positions, head_size, cos_sin_cache), rows, is_neox) for each in (query, key)]
 
 
 def _table(key: Key, rows: int, rotary_dim: int, generator: torch.Generator) -> Tensor:
@@ -65,7 +65,8 @@ def _rotary_embedding_inputs(key: Key, generator: torch.Generator) -> Inputs:
     q, k, _ = normal((tokens, sum(widths)), key.dtype, generator).split(widths, 1)
     rows = 2 * tokens + 1
     positions = torch.randperm(rows, generator=generator, device=generator.device)[:tokens]
-    return positions, q, k, _table(key, rows, rotary_dim, generator)
+    position_dtype = getattr(torch, dict(key.options).get("position_dtype", "int64"))
+    return positions.to(position_dtype), q, k, _table(key, rows, rotary_dim, generator)
 
 
 REFERENCES = {
