@@ -19,7 +19,7 @@ demo: install
 	$(BIN)/python examples/decode_loop.py cache
 
 cross: install
-	$(BIN)/kernelforge build --cache cache $(addprefix --target ,sm_80 sm_89 sm_90a sm_100a sm_120a)
+	$(BIN)/kernelforge build --cache cache $(addprefix --target ,sm_80 sm_86 sm_89 sm_90a sm_100a sm_100f sm_120a sm_120f)
 
 generated: install
 	$(BIN)/python tools/stubs.py

@@ -21,7 +21,7 @@ def test_bench_shows_strategies_and_torch_and_names_an_absent_peer(target, cache
         assert (list(point["strategies"]), list(point["peers"])) == (["direct", "explicit_parallel"], ["torch"])
         assert point["gb_per_second"] == pytest.approx(3 * point["dims"]["rows"] * 64 * 4 / point["microseconds"] / 1e3)
         assert point["speedup"] == pytest.approx(point["peers"]["torch"] / point["microseconds"])
-        assert (point["without_pdl"] is None) == (target in ("cpu", "sm_80", "sm_89"))
+        assert (point["without_pdl"] is None) == (target in ("cpu", "sm_80", "sm_86", "sm_89"))
     assert [time["call"] for time in results["host"]] == ["allocating", "out="]
     assert min(results["ceilings"].values()) > 0
 

@@ -55,7 +55,7 @@ def test_a_target_is_served_by_the_code_that_runs_on_it():
     found = {
         name: gaps(wanted, known_ops(), release_of(wanted, target="sm_80"), target) for name, target in TARGETS.items()
     }
-    assert [name for name, missing in found.items() if not missing] == ["sm_80", "sm_89"]
+    assert [name for name, missing in found.items() if not missing] == ["sm_80", "sm_86", "sm_89"]
 
 
 def test_an_option_that_no_call_shows_leaves_no_gap():

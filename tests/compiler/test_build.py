@@ -75,7 +75,7 @@ def test_the_built_in_specs_have_current_h100_records(cache):
 
 def test_each_op_and_each_family_on_each_gpu_compiles_and_needs_few_libraries(cache, tmp_path):
     """Every op is built for sm_90a, and the ops of a family share out the other GPUs. `make cross` does all pairs."""
-    others = ["sm_80", "sm_89", "sm_100a", "sm_120a"]
+    others = [name for name in TARGETS if name not in ("sm_90a", "cpu")]
     keys = {request.variant.op: request.variant.highest for spec in find_specs([]) for request in spec.requests}
     wanted = {(op, "sm_90a") for op in OPS}
     for package in {op.package for op in known_ops().values()}:
