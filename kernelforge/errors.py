@@ -38,6 +38,10 @@ class KernelError(BuildError):
         return f"cannot {self.doing}: {self.reason}"
 
 
+class OutOfHostMemoryError(BuildError):
+    """A compiler ran out of memory, or was killed as if it had."""
+
+
 class LaunchError(KernelForgeError):
     """The CUDA driver refused to load or launch a kernel."""
 

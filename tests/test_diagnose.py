@@ -1,5 +1,6 @@
 """explain, doctor and verify --numerics."""
 
+import functools
 import json
 import shutil
 
@@ -81,6 +82,8 @@ def test_explain_names_the_source_that_was_edited(seeded, tmp_path, file, additi
 
 
 def test_doctor_says_what_it_found_and_what_does_not_fit(seeded, cache, monkeypatch):
+    monkeypatch.setattr(diagnosing, "trial_build", functools.cache(diagnosing.trial_build))
+
     def doctor(path, gpu, driver, status):
         monkeypatch.setattr(diagnosing, "present_gpu", lambda: gpu)
         monkeypatch.setattr(diagnosing, "driver_version", lambda: driver)
@@ -91,6 +94,8 @@ def test_doctor_says_what_it_found_and_what_does_not_fit(seeded, cache, monkeypa
     assert not cache.exists()
     build(seeded, add_spec(seeded, 100), target="sm_90a")
     assert "for cpu, sm_90a" in doctor(seeded, Gpu("H100", (9, 0)), (13, 0), 0)["found"]["release"]
+    monkeypatch.setattr(toolchain, "TILELANG", "0.1.12")
+    assert cli("doctor", "--cache", cache).stdout.endswith("this machine can serve, but not build\n")
     assert (
         "built for cpu, sm_90a, but the A100 is sm_80" in doctor(seeded, Gpu("A100", (8, 0)), (13, 0), 1)["problems"][0]
     )

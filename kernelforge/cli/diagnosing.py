@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import platform
+import shlex
 from collections.abc import Callable, Sequence
 
 import click
@@ -13,14 +14,17 @@ from kernelforge.cli.targeting import preferred_models, spec_targets
 from kernelforge.compiler import explain as explaining
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.build import Builder
+from kernelforge.compiler.compiling import default_jobs
 from kernelforge.compiler.gpu import Gpu, driver_version, present_gpu
+from kernelforge.compiler.trial import trial_build
 from kernelforge.errors import BuildError, CacheError, printable
+from kernelforge.runtime.native import map_library
 from kernelforge.spec import find_specs
 from kernelforge.store import host
 from kernelforge.store.cache import Cache
-from kernelforge.store.release import Release
+from kernelforge.store.release import Library, Release
 from kernelforge.store.verify import verify
-from kernelforge.targets import Target, best_target
+from kernelforge.targets import CPU, TARGETS, Target, best_target
 
 _REASONS_SHOWN = 10
 #: By module. A server needs the first two.
@@ -55,11 +59,36 @@ def _package(module: str) -> str | None:
         return None
 
 
-def _tool(find: Callable[[], str]) -> str | None:
+def _tool(find: Callable[[], Sequence[str]]) -> str | None:
     try:
-        return f"{toolchain.version_of(find())} at {find()}"
+        return f"{toolchain.version_of(*find())} at {shlex.join(find())}"
     except BuildError:
         return None
+
+
+def _serving_problems(library: Library, binary: bytes) -> list[str]:
+    """Map a library as a server would, which also imports torch and TVM-FFI."""
+    try:
+        map_library(library.filename, binary)
+    except CacheError as error:
+        return [str(error)]
+    except (ImportError, OSError) as error:
+        return [f"serving needs torch and apache-tvm-ffi, and importing them fails: {error}"]
+    return []
+
+
+def _try_building(cache: Cache, cuda: Target | None) -> tuple[list[str], list[str]]:
+    """The targets that a trial build worked for, and the problems."""
+    worked, problems = [], []
+    for target in (CPU, cuda) if cuda else (CPU,):
+        try:
+            built = trial_build(target)
+        except (BuildError, CacheError) as error:
+            problems.append(f"a build for {target.name} fails: {error}")
+            continue
+        worked.append(target.name)
+        problems += _serving_problems(*built)
+    return worked, problems
 
 
 def _misfits(release: Release, gpu: Gpu | None, driver: tuple[int, int] | None) -> list[str]:
@@ -81,16 +110,18 @@ def _misfits(release: Release, gpu: Gpu | None, driver: tuple[int, int] | None) 
 @click.command()
 @options.common
 def doctor(cache: Cache, as_json: bool) -> None:
-    """Show the tools, the device and the cache found, and whether they fit."""
+    """Show the tools, the device and the cache found, and try a small build with them."""
     gpu, driver, glibc = present_gpu(), driver_version(), host.glibc_found()
-    target = gpu and best_target(gpu.capability)
+    target = best_target(gpu.capability) if gpu else None
     found = {
         "python": platform.python_version(),
         "host": f"{platform.machine()} {platform.system()}, "
         + (f"glibc {host.dotted(glibc)}" if glibc else "no glibc"),
         **{name: _package(module) for module, name in _PACKAGES.items()},
-        "g++": _tool(toolchain.cxx),
-        "nvcc": _tool(toolchain.nvcc),
+        "g++": _tool(toolchain.cxx_command),
+        "nvcc": _tool(lambda: [toolchain.nvcc()]),
+        "nvcc's g++": _tool(toolchain.cuda_host_command),
+        "jobs": str(default_jobs()),
         "gpu": gpu and f"{gpu.model}, {'target ' + target.name if target else 'which no target runs on'}",
         "driver": driver and f"CUDA {host.dotted(driver)}",
         "cache": str(cache.path),
@@ -105,14 +136,28 @@ def doctor(cache: Cache, as_json: bool) -> None:
                 built = ", ".join(release.targets) or "no target"
                 found["release"] = f"{release.id}, for {built}; it needs {host.describe_needs(release.libraries)}"
                 problems += _misfits(release, gpu, driver)
+                if release.libraries and not problems:
+                    problems += _serving_problems(release.libraries[0], cache.read_library(release.libraries[0]))
     except CacheError as error:
         problems.append(str(error))
-    builds = ["cpu", *["CUDA targets"] * bool(found["nvcc"])] if found["tilelang"] and found["g++"] else []
-    found["can build"] = " and ".join(builds) or "nothing: that needs g++ and `pip install 'kernelforge-aot[compiler]'`"
+
+    # A server may have another TileLang, for its own use.
+    if is_builder := found["tilelang"] == toolchain.TILELANG:
+        worked, failures = _try_building(cache, target or (TARGETS["sm_90a"] if found["nvcc"] else None))
+        problems = list(dict.fromkeys([*problems, *failures]))
+        found["can build"] = " and ".join("cpu" if name == "cpu" else "CUDA targets" for name in worked) or "nothing"
+    else:
+        found["can build"] = f"nothing: that needs TileLang {toolchain.TILELANG}, from the `compiler` extra"
 
     if as_json:
         print_json({"found": found, "problems": problems})
     else:
         print_table("Found", ["", ""], [(name, value or "none") for name, value in found.items()])
-        click.echo("\n".join(f"problem: {printable(problem)}" for problem in problems) or "no problems")
+        if not is_builder:
+            verdict = "this machine can serve, but not build"
+        else:
+            verdict = (
+                "no problems" if found["nvcc"] else "this machine can serve, but build only for cpu: it has no nvcc"
+            )
+        click.echo("\n".join(f"problem: {printable(problem)}" for problem in problems) or verdict)
     click.get_current_context().exit(1 if problems else 0)

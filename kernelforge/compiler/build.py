@@ -23,6 +23,7 @@ from kernelforge.store.cache import Cache
 from kernelforge.store.files import DamagedError, checksum
 from kernelforge.store.release import NO_RELEASE, Library, Release, Served
 from kernelforge.targets import Target
+from kernelforge.workers.limits import usable_cores
 
 if TYPE_CHECKING:
     from kernelforge.workers.cluster import Cluster
@@ -78,12 +79,12 @@ class Builder:
         if missing:
             from kernelforge.compiler.compiling import compile_objects, open_compiler
 
-            with open_compiler(self.jobs, self.cluster) as compiler:
+            with open_compiler(self.jobs, self.cluster, self.progress) as compiler:
                 held |= compile_objects(self.cache, missing, compiler, self.progress)
         self._compiled.update(item.key for item in missing)
         members = [[held[item.key] for item in plan.objects] for plan in plans]
         units = dict.fromkeys(chain(*map(host_units, (plan.target for plan in plans), members)))
-        binaries, pool = [], ThreadPoolExecutor(None if self.cluster else self.jobs)
+        binaries, pool = [], ThreadPoolExecutor(self.jobs if self.jobs and not self.cluster else usable_cores())
         try:
             with self.progress.task("linking", len(plans)) as advance:
                 # These are queued first, so a link never waits for one that has no thread.

@@ -154,7 +154,7 @@ def store_candidates(builder: Builder, work: Sequence[tuple[Spec, Target]]) -> N
         wanted = families([spec.on(target) for spec, each in work if each == target], target).values()
         missing += [family for family in wanted if not find_candidates(cache, family)]
     with (
-        open_compiler(builder.jobs, builder.cluster) as compiler,
+        open_compiler(builder.jobs, builder.cluster, builder.progress) as compiler,
         builder.progress.task("compiling candidates", len(missing)) as advance,
     ):
         making = {compiler.start(make_candidates, cache, family, compiler): family for family in missing}

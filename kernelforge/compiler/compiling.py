@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.objects import ObjectPlan, object_parts
-from kernelforge.errors import BuildError, KernelError, describe_error
+from kernelforge.errors import BuildError, KernelError, OutOfHostMemoryError, describe_error
 from kernelforge.keys import Json
 from kernelforge.ops.declaration import Kernel
 from kernelforge.ops.plugins import Parcel
 from kernelforge.progress import Progress
 from kernelforge.store.cache import Cache, Object
+from kernelforge.workers.limits import usable_bytes, usable_cores
 from kernelforge.workers.pool import Pool
 from kernelforge.workers.process import LocalWorker, Result, WorkerLostError
 from kernelforge.workers.server import watched
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 
 #: Lowering one kernel, or compiling one object, is taken to hang after this.
 MOST_SECONDS = 900
+#: The memory that one job takes at its peak: a worker with TileLang, and nvcc.
+_JOB_BYTES = 1 << 30
+_NO_MEMORY = "a compiler ran out of memory, or was killed, even at -j 1; give the build at least 2 GiB"
 _PRELOADED = "kernelforge.compiler.worker"
 
 
@@ -67,9 +71,11 @@ class Compiler:
         def wait() -> Result:
             try:
                 return future.result()
+            except OutOfHostMemoryError as error:
+                raise BuildError(f"{_NO_MEMORY}: {error}") from None
             except WorkerLostError as lost:
                 if lost.was_killed:
-                    raise BuildError("a compiler process was killed; if memory ran out, try a smaller -j") from None
+                    raise BuildError(_NO_MEMORY) from None
                 raise KernelError(doing, f"the compiler {lost.reason}") from None
 
         return wait
@@ -80,13 +86,19 @@ class Compiler:
         self._jobs.shutdown()
 
 
+def default_jobs() -> int:
+    """One for each core that this process may use, as far as its memory goes. One job's share is left for itself."""
+    return max(1, int(min(usable_cores(), usable_bytes() / _JOB_BYTES - 1)))
+
+
 @contextlib.contextmanager
-def open_compiler(jobs: int | None, cluster: "Cluster | None", *, in_background: bool = False) -> Iterator[Compiler]:
+def open_compiler(
+    jobs: int | None, cluster: "Cluster | None", progress: Progress, *, in_background: bool = False
+) -> Iterator[Compiler]:
     """Its workers end with it however that ends. In the background, they yield to a process that times kernels."""
-    size = jobs or (max(cluster.cores, 1) if cluster else len(os.sched_getaffinity(0)))
-    compiler = Compiler(
-        Pool([(cluster.worker if cluster else LocalWorker)(_PRELOADED) for _ in range(size)]), 10 * in_background
-    )
+    size = jobs or (max(cluster.cores, 1) if cluster else default_jobs())
+    workers = [(cluster.worker if cluster else LocalWorker)(_PRELOADED) for _ in range(size)]
+    compiler = Compiler(Pool(workers, progress), 10 if in_background else 0)
     try:
         yield compiler
     finally:

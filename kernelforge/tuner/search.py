@@ -105,7 +105,7 @@ class Search:
         builder, stations = self._builder, self._site.stations
         threads = [threading.Thread(target=self._serve, args=(station,), daemon=True) for station in stations]
         with (
-            open_compiler(builder.jobs, builder.cluster, in_background=True) as compiler,
+            open_compiler(builder.jobs, builder.cluster, builder.progress, in_background=True) as compiler,
             builder.progress.task("tuning", len(points)) as advance,
         ):
             self._supply(points, compiler, force)

@@ -80,7 +80,7 @@ def test_a_point_too_large_leaves_the_others_measured(cache, tmp_path):
 
 def test_a_container_limit_counts_as_the_memory_that_there_is(tmp_path, monkeypatch):
     limit, key = tmp_path / "memory.max", Key("add", "float32", (), (("rows", 1024), ("cols", 1024)))
-    monkeypatch.setattr("kernelforge.tuner.device._CONTAINER_LIMIT", limit)
+    monkeypatch.setattr("kernelforge.workers.limits._CGROUPS", tmp_path)
     limit.write_text("max\n")
     with find_device(CPU).measuring(known_ops()["add"], key):
         limit.write_text(f"{20 << 20}\n")
