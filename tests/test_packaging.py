@@ -1,13 +1,37 @@
+import re
 import subprocess
 import sys
 import zipfile
 
+from kernelforge.compiler import toolchain
 from tests.helpers import OPS, ROOT, environment, python
 
 
 def hatchling(kind, source, destination):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", kind, "-d", destination], cwd=source, check=True)
     return next(destination.iterdir())
+
+
+def test_libraries_run_under_the_oldest_tvm_ffi_allowed(cache_for, tmp_path):
+    project = (ROOT / "pyproject.toml").read_text()
+    assert f'"tilelang=={toolchain.TILELANG}"' in project
+    # No upper bound either: each server pins its own.
+    (oldest,) = re.findall(r'"apache-tvm-ffi>=([0-9.]+)"', project)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path]
+    subprocess.run([*pip, f"apache-tvm-ffi=={oldest}"], check=True, capture_output=True)
+    program = """
+        import sys
+        sys.path.insert(0, sys.argv[2])
+        import kernelforge, tvm_ffi
+        from tests.helpers import OPS, assert_serves, inputs_at, key_of, supports
+        kernels = kernelforge.load(sys.argv[1])
+        for key in map(key_of, OPS):
+            inputs = inputs_at(key, "cpu")
+            assert_serves(kernels, key, inputs)
+            assert not supports(kernels, key, [inputs[0].double(), *inputs[1:]])
+        print(tvm_ffi.__version__, *{line.split()[-1] for line in open("/proc/self/maps") if "libtvm_ffi.so" in line})
+    """
+    assert python(program, cache_for("cpu"), tmp_path).split() == ["0.1.10", f"{tmp_path}/tvm_ffi/lib/libtvm_ffi.so"]
 
 
 def test_a_wheel_outside_the_checkout_builds_the_built_in_specs_and_serves_them(tmp_path):
