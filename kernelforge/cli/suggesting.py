@@ -22,7 +22,7 @@ from kernelforge.store.cache import Cache
     "--model",
     type=click.Path(path_type=Path),
     metavar="DIR_OR_CONFIG_JSON",
-    help="In place of logs: a Hugging Face model in the style of Llama, Qwen, Mixtral or Qwen-MoE.",
+    help="In place of logs: a Hugging Face model on this machine, such as a Llama, Qwen, Gemma or DeepSeek.",
 )
 @click.option(
     "--max-tokens",
@@ -59,8 +59,7 @@ def suggest(
         for name in ("max_tokens", "tp", "dtype"):
             if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
                 raise click.UsageError(f"--{name.replace('_', '-')} goes with --model")
-        suggestion = suggest_from_misses(logs, available_ops(load_folders(plugins)))
-        suggestion = suggestion._replace(plugins=tuple(map(str, plugins)))
+        suggestion = suggest_from_misses(logs, available_ops(load_folders(plugins)), plugins)
 
     if as_json:
         variants = [variant.to_json() for variant in suggestion.variants]

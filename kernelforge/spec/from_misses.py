@@ -1,5 +1,6 @@
 """From miss logs to a few ranges that serve every key in them."""
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,11 +12,18 @@ from kernelforge.runtime.miss_log import range_end
 from kernelforge.signature import Signature
 from kernelforge.spec.reader import MAX_SIZE
 from kernelforge.spec.suggestion import Suggestion
+from kernelforge.spec.trimming import within_limits
 from kernelforge.targets import TARGETS
 
 #: A second ranged dimension with no more sizes than this, such as a model's widths, keeps them as they are.
 _FEW_SIZES = 3
 _LONGEST_LINE = 1 << 16
+#: Each reason is a comment, and comments count towards the size of a spec.
+_MOST_REASONS = 50
+_NOT_A_LOG = (
+    "this is not a miss log in UTF-8; save one that is in UTF-16 or UTF-32 as UTF-8,"
+    " and for a model's config, use --model"
+)
 
 
 class _UnusableError(Exception):
@@ -26,14 +34,14 @@ class _NoKeyError(_UnusableError):
     pass
 
 
-def _parse(line: bytes, ops: Mapping[str, Op]) -> tuple[Key, str]:
+def _parse(line: str, ops: Mapping[str, Op]) -> tuple[Key, str]:
     """A line's key and target. A log is as untrusted as a spec, so all of a key comes from the op's declaration."""
     try:
         data = json.loads(line)
         given, target = Key.from_json(data), str(data["target"])
         op = ops.get(given.op)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-        raise _NoKeyError("it is not a missed key") from None
+        raise _NoKeyError("it is not a missed key in UTF-8") from None
     if op is None:
         raise _UnusableError(f"this kernelforge has no op {quote(str(given.op))}; --plugin names the folder of one")
     signature, sizes, options = op.signature, dict(given.dims), dict(given.options)
@@ -52,11 +60,17 @@ def _parse(line: bytes, ops: Mapping[str, Op]) -> tuple[Key, str]:
     return Key(op.name, given.dtype, op.key_options(options), tuple((d.name, sizes[d.name]) for d in op.dims)), target
 
 
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. One that is too long comes in pieces."""
     try:
-        with path.open("rb") as file:
-            lines = iter(lambda: file.readline(_LONGEST_LINE), b"")
-            yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+        # A damaged byte costs only its line.
+        with path.open(encoding="utf-8", errors="replace") as file:
+            number = 1
+            while line := file.readline(_LONGEST_LINE):
+                # Logs that were joined may each start with a byte order mark.
+                if text := line.removeprefix("\ufeff").strip():
+                    yield number, text
+                number += line.endswith("\n")
     except OSError as error:
         raise SpecError(f"{printable(str(path))}: {error.strerror}") from None
 
@@ -64,12 +78,17 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
 def _families(keys: Iterable[Key], ops: Mapping[str, Op]) -> dict[Key, list[Key]]:
     """The keys that can share kernels. A call without an optional tensor joins a family that has one, if it can."""
     families: dict[Key, list[Key]] = {}
+    # The first family that a call joins, for each choice of the sizes that it may leave at 0.
+    hosts: dict[Key, Key] = {}
     for key in sorted(keys, key=lambda key: (sum(not size for _, size in key.dims), key)):
-        family = ops[key.op].signature.family(key)
-        if not all(size for _, size in family.dims):
-            stated = {dim for dim in family.dims if dim[1]}
-            alike = (other for other in families if other[:3] == family[:3] and stated <= set(other.dims))
-            family = next(alike, family._replace(dims=tuple((name, size or 1) for name, size in family.dims)))
+        signature = ops[key.op].signature
+        own = signature.family(key)
+        family = hosts.get(own) or own._replace(dims=tuple((name, size or 1) for name, size in own.dims))
+        if family not in families:
+            optional = signature.any_when_empty
+            choices = ([(name, size), (name, 0)] if name in optional else [(name, size)] for name, size in family.dims)
+            for dims in itertools.product(*choices):
+                hosts.setdefault(family._replace(dims=dims), family)
         families.setdefault(family, []).append(key)
     return families
 
@@ -82,34 +101,43 @@ def _variants(signature: Signature, family: Key, keys: Sequence[Key]) -> Iterato
             spans[dim] = Span(1, range_end(max(sizes)))
     for key in keys:
         dims = tuple((name, spans.get(name, Span(size or 1, size or 1))) for name, size in key.dims)
-        yield Variant(key.op, key.dtype, key.options, dims)
+        variant = Variant(key.op, key.dtype, key.options, dims)
+        # A plugin may limit a ranged dimension, so that no range of it can end at the next power of two.
+        if signature.violation(dict(variant.highest.dims)):
+            sizes_as_missed = dict(key.dims) | dict(family.dims)
+            variant = variant.with_spans(Span(size or 1, size or 1) for size in sizes_as_missed.values())
+        yield variant
 
 
-def suggest_from_misses(paths: Sequence[Path], ops: Mapping[str, Op]) -> Suggestion:
+def suggest_from_misses(paths: Sequence[Path], ops: Mapping[str, Op], plugins: Sequence[Path]) -> Suggestion:
     keys: set[Key] = set()
     targets: set[str] = set()
     left_out = []
     for path in paths:
-        skipped: dict[str, list[int]] = {}
+        skipped: dict[str, set[int]] = {}
         is_log = None
         for number, line in _lines(path):
             try:
                 key, target = _parse(line, ops)
             except _UnusableError as reason:
-                skipped.setdefault(str(reason), []).append(number)
+                skipped.setdefault(str(reason), set()).add(number)
                 is_log = is_log or not isinstance(reason, _NoKeyError)
                 continue
             keys.add(key)
             targets.add(target)
             is_log = True
         if is_log is False:
-            raise SpecError(f"{printable(str(path))}: this is not a miss log; for a model's config, use --model")
-        for why, (first, *others) in skipped.items():
-            left_out.append(f"{path}:{first}{f' and {len(others):,} more' if others else ''}: {why}")
+            raise SpecError(f"{printable(str(path))}: {_NOT_A_LOG}")
+        for why, numbers in skipped.items():
+            more = f" and {len(numbers) - 1:,} more" if len(numbers) > 1 else ""
+            left_out.append(f"{path}:{min(numbers)}{more}: {why}")
+    if len(left_out) > _MOST_REASONS:
+        left_out[_MOST_REASONS:] = [f"other lines, for {len(left_out) - _MOST_REASONS:,} more reasons like these"]
     variants = {
         variant
         for family, members in _families(keys, ops).items()
         for variant in _variants(ops[family.op].signature, family, members)
     }
     note = f"For {len(keys):,} missed key{'s' * (len(keys) != 1)}."
-    return Suggestion((note,), tuple(sorted(variants)), tuple(sorted(targets)), tuple(left_out))
+    folders = tuple(map(str, plugins))
+    return within_limits(Suggestion((note,), tuple(sorted(variants)), tuple(sorted(targets)), tuple(left_out), folders))

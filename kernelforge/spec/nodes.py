@@ -122,6 +122,11 @@ def read_yaml(path: Path) -> Node:
     return Node(_File(name, {}), root)
 
 
+def count_values(text: str) -> int:
+    """As the limit counts them, in YAML that has no aliases."""
+    return sum(isinstance(event, yaml.NodeEvent) for event in yaml.parse(text, Loader=_LOADER))
+
+
 def _check_limits(name: str, text: str) -> None:
     """Composing recurses, and an alias can stand for any amount, so both are measured on the flat stream of events."""
     values, sizes = 0, dict[str | None, int]()

@@ -22,16 +22,17 @@ class Suggestion(NamedTuple):
     plugins: tuple[str, ...] = ()
 
     def to_yaml(self) -> str:
-        comments = [*self.notes, *["Left out:"] * bool(self.left_out), *(f"- {text}" for text in self.left_out)]
+        comments = list(self.notes)
+        if self.left_out:
+            comments += ["Left out:", *(f"- {text}" for text in self.left_out)]
         lines = [f"# {printable(comment)}" for comment in comments]
         if self.variants:
-            lines += [
-                f"version: {VERSION}",
-                *[f"targets: [{', '.join(self.targets)}]"] * bool(self.targets),
-                *[f"plugins: [{', '.join(map(_quoted, self.plugins))}]"] * bool(self.plugins),
-                "kernels:",
-            ]
-            lines += [f"  {line}" for line in entry_lines(self.variants)]
+            lines.append(f"version: {VERSION}")
+            if self.targets:
+                lines.append(f"targets: [{', '.join(self.targets)}]")
+            if self.plugins:
+                lines.append(f"plugins: [{', '.join(map(_quoted, self.plugins))}]")
+            lines += ["kernels:", *(f"  {line}" for line in entry_lines(self.variants))]
         return "".join(f"{line}\n" for line in lines)
 
 
