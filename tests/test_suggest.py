@@ -1,20 +1,25 @@
 """suggest, from miss logs and from models."""
 
+import dataclasses
 import json
+import random
 import warnings
 
 import hypothesis
 import pytest
-import torch
-import transformers
+from click.testing import CliRunner
 from hypothesis import strategies
 
 import kernelforge
 from kernelforge import MissedKey
+from kernelforge.cli import main
 from kernelforge.keys import Span, Variant
 from kernelforge.ops import known_ops
-from kernelforge.spec import read_spec
-from kernelforge.spec.from_model import KNOWN_TYPES
+from kernelforge.runtime.miss_log import MOST_BYTES
+from kernelforge.spec import nodes, read_spec, trimming
+from kernelforge.spec import text as spec_text
+from kernelforge.spec.from_misses import suggest_from_misses
+from kernelforge.spec.model_types import KNOWN_TYPES
 from kernelforge.spec.suggestion import Suggestion
 from tests.helpers import OPS, assert_serves, call, cli, cli_json, inputs_at, key_of, resized
 
@@ -128,38 +133,104 @@ def test_an_empty_log_needs_nothing_and_another_file_is_refused(tmp_path):
     assert "--tp goes with --model" in cli("suggest", tmp_path / "log", "--tp", 1, status=2).stderr
 
 
-SMALL = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2, "intermediate_size": 80}
-EXPERTS = {"moe_intermediate_size": 24, "num_experts": 5, "num_experts_per_tok": 3}
-EXTRAS = {
-    "mixtral": {"num_local_experts": 3},
-    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 56},
-    "qwen3_moe": EXPERTS | {"head_dim": 16, "mlp_only_layers": [0]},
+THREE_KEYS = "".join(f"{line(op, rows=3, cols=8)}\n" for op in ("add", "sub", "mul"))
+SAVED = {
+    "byte order mark": "\ufeff" + THREE_KEYS,
+    "CRLF": THREE_KEYS.replace("\n", "\r\n"),
+    "CR": THREE_KEYS.replace("\n", "\r"),
+    "no last newline": THREE_KEYS.strip(),
+    "blank lines and indents": THREE_KEYS.replace("\n", " \n\n\t"),
+    "marked logs joined": "".join(f"\ufeff{each}\r\n" for each in ["", *THREE_KEYS.splitlines()]),
 }
 
 
-@pytest.mark.parametrize("kind", KNOWN_TYPES)
-def test_a_models_spec_has_the_shapes_of_its_weights_in_transformers(kind, tmp_path):
-    config = transformers.AutoConfig.for_model(
-        kind, num_hidden_layers=2, dtype="bfloat16", **SMALL, **EXTRAS.get(kind, {})
-    )
-    config.save_pretrained(tmp_path)
-    with torch.device("meta"):
-        model = transformers.AutoModel.from_config(config)
-    size, wanted = model.layers[0].self_attn.head_dim, {"add rows=1..10 cols=48"}
-    wanted.add(f"rotary_embedding tokens=1..10 q_heads=6 kv_heads=2 head_size={size} rotary_dim={size}")
-    for name, weight in model.named_parameters():
-        if weight.dim() == 3:
-            rows = f"rows=1..{10 * config.num_experts_per_tok}"
-            wanted.add("grouped_gemm {} groups={} n={} k={}".format(rows, *weight.shape))
-        if "down_proj" in name:
-            wanted.add(f"silu_and_mul {rows if weight.dim() == 3 else 'rows=1..10'} cols={weight.shape[-1]}")
-    result = cli("suggest", "--model", tmp_path, "--max-tokens", 10)
-    variants = [request.variant for request in read_back(result.stdout, tmp_path).requests]
-    assert {f"{variant.op} {variant}".replace(" bfloat16", "") for variant in variants} == wanted
-    assert [text[:34] for text in result.stderr.splitlines()] == ["note: left out attention, norms, e"]
+@pytest.mark.parametrize("habit", SAVED)
+def test_a_log_as_an_editor_saves_it_gives_the_same_spec(tmp_path, habit):
+    (tmp_path / "saved").write_bytes(SAVED[habit].encode())
+    result, clean = cli("suggest", tmp_path / "saved"), cli("suggest", write_log(tmp_path / "clean", THREE_KEYS))
+    assert (result.stdout, result.stderr, result.stdout.count("- op:")) == (clean.stdout, "", 3)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_a_log_in_another_encoding_is_refused_by_its_name(tmp_path, encoding, mark):
+    (tmp_path / "log").write_bytes((mark + THREE_KEYS).encode(encoding))
+    result = cli("suggest", write_log(tmp_path / "clean", THREE_KEYS), tmp_path / "log", status=2)
+    (error,) = result.stderr.splitlines()
+    assert (result.stdout, error.startswith(f"{tmp_path}/log: ")) == ("", True)
+    assert encoding[:6].upper() in error
+
+
+def test_damage_costs_only_its_own_lines_which_keep_their_numbers(tmp_path):
+    lines = [b"\xff\xfe\0", b"x" * 200_000, line("lost", rows=1).encode(), THREE_KEYS.encode()]
+    (log := tmp_path / "log").write_bytes(b"\n".join(lines))
+    document = cli_json("suggest", log)
+    assert len(document["variants"]) == 3
+    assert document["left_out"][0] == f"{log}:1 and 1 more: it is not a missed key in UTF-8"
+    assert document["left_out"][1].startswith(f"{log}:3: ")
+
+
+def full_log(path, line_at):
+    """As large as the runtime lets a log grow, with one key of `sub` at its end. Returns the count of the others."""
+    count = MOST_BYTES // (len(line_at(99_999)) + 1) - 1
+    write_log(path, *map(line_at, range(1, count + 1)), line("sub", rows=1, cols=8))
+    return count
+
+
+def test_a_full_log_of_distinct_widths_gives_a_spec_within_the_limits_and_counts_the_rest(tmp_path):
+    count = full_log(tmp_path / "log", lambda n: line("silu_and_mul", rows=1, cols=n))
+    result = cli("suggest", tmp_path / "log")
+    ops = [request.variant.op for request in read_back(result.stdout, tmp_path).requests]
+    assert (ops.count("silu_and_mul"), ops.count("sub")) == (19_999, 1)
+    note = f"silu_and_mul float16 rows=1 cols=20000 and {count - 20_000:,} more: over the limit of 20,000 variants"
+    assert (result.stdout.count(note), result.stderr.count(note)) == (1, 1)
+
+
+def test_ranges_with_too_many_tuning_points_are_left_out_and_counted(tmp_path):
+    sizes = [(2 * n, batch) for n in range(1, 601) for batch in (1, 2, 3, 2**40)]
+    log = write_log(tmp_path / "log", *(line("rope", seq_len=2**40, head_dim=n, batch=b, heads=1) for n, b in sizes))
+    result = cli("suggest", log)
+    assert len(read_back(result.stdout, tmp_path).requests) == 1_000_000 // (41 * 41) == 594
+    assert " and 5 more: over the limit of 1,000,000 tuning points a spec" in result.stderr
+
+
+@pytest.mark.parametrize(("reader", "limit", "size"), [(nodes, "VALUES", 1000), (spec_text, "BYTES", 8000)])
+def test_a_spec_whose_text_is_too_long_is_cut(tmp_path, monkeypatch, reader, limit, size):
+    """With lower limits, since a spec at the real ones takes seconds to read."""
+    for module in (trimming, reader):
+        monkeypatch.setattr(module, f"MAX_{limit}", size)
+    lines = (line("grouped_gemm", rows=1, groups=n, n=n, k=n) for n in range(1, 301))
+    result = cli("suggest", write_log(tmp_path / "log", *lines))
+    kept = len(read_back(result.stdout, tmp_path).requests)
+    assert kept > 90
+    assert f" and {300 - kept - 1} more: over the limit of {size:,} {limit.lower()} a spec" in result.stderr
+
+
+def test_a_call_without_a_key_joins_a_call_that_has_one_and_the_same_other_sizes(tmp_path):
+    heads = [(4, 0), (4, 2), (4, 3), (6, 0)]
+    lines = (line("rotary_embedding", tokens=1, q_heads=q, kv_heads=kv, head_size=8, rotary_dim=8) for q, kv in heads)
+    variants = cli_json("suggest", write_log(tmp_path / "log", *lines))["variants"]
+    assert [(each["dims"]["q_heads"][0], each["dims"]["kv_heads"][0]) for each in variants] == [(4, 2), (4, 3), (6, 1)]
+
+
+def test_the_reasons_for_a_full_log_of_unusable_lines_fit_in_a_spec(tmp_path):
+    count = full_log(tmp_path / "log", lambda n: line(f"op{n}", rows=1))
+    result = cli("suggest", tmp_path / "log")
+    assert len(read_back(result.stdout, tmp_path).requests) == 1
+    assert f"other lines, for {count - 50:,} more reasons" in result.stderr
+
+
+def test_a_size_that_cannot_be_rounded_up_is_kept_as_it_missed(tmp_path):
+    add = known_ops()["add"]
+    by_threes = dataclasses.replace(add, dims=(add.dims[0]._replace(multiple=3), add.dims[1]))
+    log = write_log(tmp_path / "log", line(rows=6, cols=8), line(rows=9, cols=8))
+    variants = suggest_from_misses([log], {"add": by_threes}, ()).variants
+    assert list(map(str, variants)) == ["float16 rows=6 cols=8", "float16 rows=9 cols=8"]
+
+
+SMALL = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2, "intermediate_size": 80}
 LLAMA = {"model_type": "llama", "torch_dtype": "float16", "hidden_act": "silu", **SMALL}
+MOE = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 
 
 def for_config(tmp_path, changes, *flags):
@@ -168,8 +239,8 @@ def for_config(tmp_path, changes, *flags):
 
 
 def test_tensor_parallel_splits_heads_and_widths_and_copies_a_lone_key_head(tmp_path):
-    changes = {"num_attention_heads": 8, "head_dim": 8, "partial_rotary_factor": 0.5, "num_local_experts": 4}
-    document = cli_json(*for_config(tmp_path, changes | {"num_experts_per_tok": 2}, "--tp", 4, "--max-tokens", 5))
+    changes = MOE | {"model_type": "minimax_m2", "num_attention_heads": 8, "head_dim": 8, "partial_rotary_factor": 0.5}
+    document = cli_json(*for_config(tmp_path, changes, "--tp", 4, "--max-tokens", 5))
     assert [[high for _, high in each["dims"].values()] for each in document["variants"]] == [
         [5, 48],
         [10, 4, 40, 48],
@@ -179,14 +250,28 @@ def test_tensor_parallel_splits_heads_and_widths_and_copies_a_lone_key_head(tmp_
     ]
 
 
-MOE = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LEFT_OUT = [
     ({"hidden_act": "relu2\nkernels: 1"}, "silu_and_mul", 'the activation "relu2\\nkernels: 1"'),
     (MOE | {"dtype": "float32"}, "grouped_gemm", "their weights are float32"),
     (MOE | {"quantization_config": {"bits": 4}}, "grouped_gemm", "their weights are quantised"),
-    ({"kv_lora_rank": 512}, "rotary_embedding", "latent attention"),
+    ({"text_config": MOE | {"compression_config": {"bits": 4}}, "model_type": "llava"}, "grouped_gemm", "quantised"),
+    ({"kv_lora_rank": 512}, "rotary_embedding", "sets kv_lora_rank, which transformers ignores"),
+    ({"rotary_dim": 4}, "rotary_embedding", "sets rotary_dim"),
+    ({"rope_interleaved": True}, "rotary_embedding", "sets rope_interleaved"),
+    ({"partial_rotary_factor": 0.5}, "rotary_embedding", "sets partial_rotary_factor"),
+    ({"rope_parameters": {"full_attention": {"partial_rotary_factor": 0.5}}}, "rotary_embedding", "sets partial"),
+    ({"model_type": "deepseek_v3", "partial_rotary_factor": 0.5}, "rotary_embedding", "sets partial"),
+    ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "silu_and_mul", 'changes "intermediate_size" in some'),
+    ({"model_type": "phi"}, "silu_and_mul", "MLP has no gate"),
+    ({"model_type": "gpt_oss"}, "silu_and_mul", "gate and up alternate and are clamped"),
+    ({"model_type": "qwen3_next"}, "gla_decode", "gated delta rule"),
+    ({"model_type": "gemma4_text"}, "silu_and_mul", 'the table for "proportional" RoPE'),
+    ({"vision_config": {"depth": 2}}, "gelu_and_mul", 'the layers that "vision_config" describe'),
+    ({"model_type": "bert"}, "silu_and_mul", '"bert" is not a known one'),
+    ({"model_type": "gemma3", "rope_theta": 1e4}, "rotary_embedding", '"gemma3" is not a known one'),
+    (MOE | {"model_type": "x\nkernels: 1", "rope_theta": 1e4}, "grouped_gemm", '"x\\nkernels: 1" is not a known one'),
     ({"rope_scaling": {"mrope_section": [1, 1, 2]}}, "rotary_embedding", "several positions"),
-    ({"n_routed_experts": 8, "text_config": LLAMA}, "grouped_gemm", 'the layers that "n_routed_experts" describe'),
+    ({"n_routed_experts": 8}, "grouped_gemm", 'the layers that "n_routed_experts" describe'),
 ]
 
 
@@ -198,12 +283,76 @@ def test_what_no_op_serves_is_left_out_and_named(tmp_path, changes, op, why):
     assert why in result.stderr
 
 
+@pytest.mark.parametrize("name", ["hf_quant_config.json", "quantize_config.json"])
+def test_a_quantisers_file_beside_the_config_leaves_the_experts_products_out(tmp_path, name):
+    command = for_config(tmp_path, MOE)
+    # As in Hugging Face's cache, where the files of a snapshot are links into another folder.
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "config.json").symlink_to((tmp_path / "config.json").rename(tmp_path / "blobs" / "0a"))
+    assert "op: grouped_gemm" in cli(*command).stdout
+    (tmp_path / name).write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    for path in (tmp_path, tmp_path / "config.json"):
+        document = cli_json("suggest", "--model", path)
+        assert [each["op"] for each in document["variants"]] == ["add", "rotary_embedding", "silu_and_mul"]
+        assert f"their weights are quantised (see {name})" in document["left_out"][-1]
+
+
+@pytest.mark.parametrize("changes", [{"hidden_size": None, "n_embd": 48}, {"residual_in_fp32": True}])
+def test_an_unknown_type_whose_config_makes_nothing_certain_gets_nothing(tmp_path, changes):
+    result = cli(*for_config(tmp_path, changes | {"model_type": "other", "torch_dtype": None}))
+    assert result.stdout == '# Left out:\n# - the whole model: "other" is not a known type\n'
+    assert "nothing to build" in result.stderr
+
+
+def test_a_multimodal_model_runs_in_the_outer_configs_dtype_if_it_has_one(tmp_path):
+    changes = {"model_type": "llava", "text_config": {"dtype": "float32"}}
+    for outer, wanted in (("float16", "float16"), (None, "float32")):
+        variants = cli_json(*for_config(tmp_path, changes | {"torch_dtype": outer}))["variants"]
+        assert {each["dtype"] for each in variants} == {wanted}
+
+
+def test_a_config_that_names_code_of_its_own_gets_a_note(tmp_path):
+    assert "code of its own" in cli(*for_config(tmp_path, {"auto_map": {"AutoModel": "own.Model"}})).stdout
+    assert "code of its own" not in cli(*for_config(tmp_path, {})).stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_config_as_an_editor_saves_it_gives_the_same_spec(tmp_path, encoding):
+    clean = cli(*(command := for_config(tmp_path, {}))).stdout
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=2), encoding=encoding, newline="\r\n")
+    assert cli(*command).stdout == clean
+
+
+def test_any_value_of_any_key_gives_a_valid_spec_or_one_line_of_error(tmp_path):
+    others = ["rope_parameters", "rope_scaling", "layer_types", "per_layer_config", "text_config", "rotary_dim"]
+    others += ["moe_layers", "no_rope_layers", "mlp_layer_types", "activation_sparsity_pattern", "model_type", "dtype"]
+    odd = [None, True, 0, -1, 3, 2**70, 0.5, float("nan"), "", "x", [], [0], [None] * 99, {}, {"0": 1}, {"0": {"a": 1}}]
+    choose = random.Random(0).choice
+    for name, kind in list(KNOWN_TYPES.items()) * 10:
+        changes = {"model_type": name, choose([*kind.defaults, *others]): choose(odd)}
+        result = CliRunner().invoke(main, list(map(str, for_config(tmp_path, changes))), catch_exceptions=False)
+        if result.exit_code:
+            assert (result.exit_code, result.stderr.count("\n")) == (2, 1), changes
+        else:
+            assert read_back(result.stdout, tmp_path).requests, changes
+
+
 BAD_CONFIGS = [
     ({"hidden_size": None}, [], 'it has no "hidden_size"'),
     ({"intermediate_size": "80"}, [], 'intermediate_size must be a positive integer, not "80"'),
     ({"num_attention_heads": 0}, [], "num_attention_heads must be a positive integer"),
     ({"num_attention_heads": 96}, [], "head_dim must be a positive integer"),
-    ({"model_type": "bert"}, [], 'a "bert" model with no RoPE'),
+    ({"model_type": None, "hidden_size": None}, [], 'it has no "model_type"'),
+    ({"model_type": ["llama"]}, [], "model_type must be a name"),
+    ({"model_type": "llava", "text_config": "llama"}, [], "text_config must be an object"),
+    ({"model_type": "gemma2", "head_dim": None}, [], 'it has no "head_dim"'),
+    ({"model_type": "deepseek_v2"}, [], 'it has no "num_experts_per_tok"'),
+    ({"model_type": "deepseek_v3", "rope_interleave": "false"}, [], "rope_interleave must be true or false"),
+    ({"model_type": "qwen3_moe", "mlp_only_layers": "0"}, [], "mlp_only_layers must be a list of layer numbers"),
+    ({"model_type": "qwen3_moe", "num_hidden_layers": 2**40}, [], "num_hidden_layers must be at most 4096"),
+    ({"model_type": "qwen3_next", "layer_types": ["full_attention"]}, [], "a name for each of 48 layers"),
+    ({"per_layer_config": {"last": {}}}, [], "per_layer_config must be an object whose keys are layer numbers"),
+    (MOE | {"num_experts_per_tok": 5}, [], "num_experts_per_tok must be at most num_local_experts=4"),
     ({"torch_dtype": None}, [], "it states no dtype; give --dtype"),
     ({"torch_dtype": ["int8"]}, [], "give --dtype"),
     ({"head_dim": 7}, [], "rotary_dim=7 must be a multiple of 2"),

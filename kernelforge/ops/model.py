@@ -1,7 +1,7 @@
 """A language model, as the `model.py` of a family of ops sees it when asked what a spec needs."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ class Rotary(NamedTuple):
     kv_heads: int
     head_size: int
     rotary_dim: int
+    is_neox: bool
 
 
 class FeedForward(NamedTuple):
@@ -21,9 +22,13 @@ class FeedForward(NamedTuple):
 
     #: The width between its projections.
     width: int
-    #: The most rows that it sees: a token counts once for each expert that it is sent to.
-    rows: int
+    #: As `transformers` names it, or None where the layer does more than multiply by the gate's activation.
+    activation: str | None
     experts: int = 0
+    #: A token is a row for each expert that it is sent to.
+    rows_per_token: int = 1
+    #: Whether an expert's weights are [inputs, outputs]. Those of an `nn.Linear` are [outputs, inputs].
+    inputs_first: bool = False
 
 
 class Model(NamedTuple):
@@ -33,22 +38,22 @@ class Model(NamedTuple):
     #: The most tokens in one forward pass.
     tokens: int
     hidden: int
-    rotary: Rotary | None
-    #: As `transformers` names it.
-    activation: str
+    rotaries: tuple[Rotary, ...]
     feed_forwards: tuple[FeedForward, ...]
-    is_quantised: bool
+    #: The key or the file that shows its weights to be quantised, if one does.
+    quantised_by: str | None
 
 
 #: A variant to build, or a part of the model that the family cannot serve, and why.
 Need = Variant | str
 
 
-def up_to(op: str, dtype: str, /, **sizes: int) -> Variant:
+def up_to(op: str, dtype: str, options: Mapping[str, str] | None = None, /, **sizes: int) -> Variant:
     """A variant at these sizes, but for its first ranged dimension, which runs from 1."""
     signature = known_ops()[op].signature
     lowest = sizes | dict.fromkeys(filter(None, [signature.first_ranged]), 1)
-    return Variant(op, dtype, (), tuple((dim.name, Span(lowest[dim.name], sizes[dim.name])) for dim in signature.dims))
+    dims = tuple((dim.name, Span(lowest[dim.name], sizes[dim.name])) for dim in signature.dims)
+    return Variant(op, dtype, known_ops()[op].key_options(options or {}), dims)
 
 
 def needs_of(model: Model) -> Iterator[Need]:

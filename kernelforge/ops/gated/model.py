@@ -7,14 +7,18 @@ _OPS = {
     "silu": "silu_and_mul",
     "swish": "silu_and_mul",
     "gelu": "gelu_and_mul",
+    "gelu_python": "gelu_and_mul",
+    "gelu_accurate": "gelu_tanh_and_mul",
+    "gelu_fast": "gelu_tanh_and_mul",
     "gelu_new": "gelu_tanh_and_mul",
+    "gelu_python_tanh": "gelu_tanh_and_mul",
     "gelu_pytorch_tanh": "gelu_tanh_and_mul",
 }
 
 
 def needs(model: Model) -> Iterator[Need]:
-    if model.activation not in _OPS:
-        yield f"the activation {quote(model.activation)}: no gated op computes it"
-        return
     for layer in model.feed_forwards:
-        yield up_to(_OPS[model.activation], model.dtype, rows=layer.rows, cols=layer.width)
+        if layer.activation in _OPS:
+            yield up_to(_OPS[layer.activation], model.dtype, rows=model.tokens * layer.rows_per_token, cols=layer.width)
+        elif layer.activation:
+            yield f"the activation {quote(layer.activation)}: no gated op computes it"

@@ -4,5 +4,7 @@ from kernelforge.ops.model import Model, Need, up_to
 
 
 def needs(model: Model) -> Iterator[Need]:
-    if model.rotary:
-        yield up_to("rotary_embedding", model.dtype, tokens=model.tokens, **model.rotary._asdict())
+    for rotary in model.rotaries:
+        sizes = rotary._asdict()
+        options = {"is_neox": "true" if sizes.pop("is_neox") else "false"}
+        yield up_to("rotary_embedding", model.dtype, options, tokens=model.tokens, **sizes)
