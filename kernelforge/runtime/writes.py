@@ -18,6 +18,7 @@ from torch._higher_order_ops.auto_functionalize import get_base
 from torch.fx.experimental import proxy_tensor
 
 from kernelforge.errors import ArgumentError
+from kernelforge.runtime.old_inductor import keep_reads_before_writes
 
 Function = Callable[..., Any]
 
@@ -76,6 +77,8 @@ class Writes:
 
     def functionalise(self, on_bases: Function, values: Sequence[Any]) -> Any:
         """Call the form on bases. Of two tensors with one base, only the first passes it."""
+        if any(values[place] is not None and values[place].is_cpu for place in self._places):
+            keep_reads_before_writes()
         passed, layouts = list(values), []
         bases: dict[int, Tensor] = {}
         copies: dict[int, Tensor] = {}
