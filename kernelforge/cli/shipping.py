@@ -64,7 +64,7 @@ def export(
     if name:
         path = wheel.write_wheel(bundle, path, name, wheel_version)
     else:
-        write_folder(bundle, path)
+        write_folder(bundle, path, Terminal())
     needs = host.describe_needs(bundle.release.libraries)
     if as_json:
         print_json({"release": bundle.release.id, "path": str(path), "needs": needs})

@@ -1,12 +1,15 @@
 """A bundle: one release, with only the files that a server reads."""
 
+import contextlib
 import os
+import re
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelforge.errors import CacheError, printable
+from kernelforge.progress import SILENT, Progress
 from kernelforge.store import documents, files
 from kernelforge.store.cache import Cache
 from kernelforge.store.documents import Generation
@@ -39,31 +42,78 @@ def make_bundle(cache: Cache, release_id: str | None, targets: Collection[str] =
     return Bundle(release, parts | {documents.manifest_file(release.id): manifest})
 
 
-def _holds(folder: Path, contents: Mapping[str, bytes]) -> bool:
-    found = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
-    return found == contents.keys() and all(files.read(folder / name) == data for name, data in contents.items())
+def _is_staged(path: Path) -> bool:
+    return bool(re.fullmatch(rf"{re.escape(files.STAGING_PREFIX)}[0-9a-f]{{24}}", path.name))
 
 
-def write_folder(bundle: Bundle, folder: Path) -> None:
-    """The folder appears whole or not at all. Anyone may read it, and nobody write to it."""
-    folder = folder.resolve()
-    if os.path.exists(folder) and (not folder.is_dir() or files.names_in(folder)):
-        if folder.is_dir() and _holds(folder, bundle.contents):
-            return
-        raise CacheError(f"{printable(str(folder))} exists and is not empty; export to a new folder")
-    # An existing folder may be a mount point or a shell's own, which cannot be replaced. Its generation goes in last.
-    staged = (folder if folder.is_dir() else folder.parent) / files.unique_name(files.STAGING_PREFIX)
-    try:
-        for name, data in bundle.contents.items():
-            files.write(staged / name, data)
-        if staged.parent == folder:
-            for name in sorted(files.names_in(staged), key=lambda name: name == "generations"):
-                (staged / name).rename(folder / name)
-            staged.rmdir()
+def _files_in(folder: Path) -> set[str]:
+    """Without those that a killed export had staged."""
+    tops = [folder / name for name in files.names_in(folder)]
+    paths = [path for top in tops if not _is_staged(top) for path in (top, *top.rglob("*"))]
+    return {path.relative_to(folder).as_posix() for path in paths if not (path.is_dir() or _is_staged(path))}
+
+
+def _is_start_of(folder: Path, contents: Mapping[str, bytes]) -> bool:
+    """Whether a folder holds nothing but some or all of a bundle's files."""
+    tops = {name.partition("/")[0] for name in contents}
+    return (
+        folder.is_dir()
+        and all(name in tops or _is_staged(folder / name) for name in files.names_in(folder))
+        and all(name in contents and files.read(folder / name) == contents[name] for name in _files_in(folder))
+    )
+
+
+def _not_empty(folder: Path) -> CacheError:
+    return CacheError(f"{printable(str(folder))} exists and is not empty; export to a new folder")
+
+
+def _move_files(staged: Path, folder: Path, contents: Mapping[str, bytes]) -> None:
+    """The generation goes in last, so the folder holds no release until it is whole."""
+    generation = documents.generation_file(1)
+    for name in sorted(contents.keys() - {generation}):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (staged / name).replace(folder / name)
+    for path in filter(_is_staged, [*folder.glob("*"), *folder.glob("generations/*")]):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
         else:
-            staged.rename(folder)
+            path.unlink(missing_ok=True)
+    is_created = files.create(folder / generation, contents[generation])
+    if not is_created and files.read(folder / generation) != contents[generation]:
+        raise _not_empty(folder)
+
+
+def _make_read_only(folder: Path) -> bool:
+    """Returns whether that took effect. A volume that keeps no permissions either refuses or ignores it."""
+    with contextlib.suppress(OSError):
         for path in (*folder.rglob("*"), folder):
             path.chmod(0o555 if path.is_dir() else 0o444)
+    return not folder.stat().st_mode & 0o222
+
+
+def write_folder(bundle: Bundle, folder: Path, progress: Progress = SILENT) -> None:
+    """The release appears whole or not at all. Anyone may read it, and nobody write to it."""
+    folder, contents = folder.resolve(), bundle.contents
+    if os.path.exists(folder) and not _is_start_of(folder, contents):
+        raise _not_empty(folder)
+    if _files_in(folder) == contents.keys():
+        return
+    # An existing folder may be a mount point or a shell's own, which cannot be replaced.
+    is_new = not folder.is_dir()
+    staged = (folder.parent if is_new else folder) / files.unique_name(files.STAGING_PREFIX)
+    try:
+        for name, data in contents.items():
+            files.write(staged / name, data)
+        if is_new:
+            # A volume over an object store may be unable to rename a folder.
+            with contextlib.suppress(OSError):
+                staged.rename(folder)
+        if staged.exists():
+            if os.path.exists(folder) and not _is_start_of(folder, contents):
+                raise _not_empty(folder)
+            _move_files(staged, folder, contents)
+        if not _make_read_only(folder):
+            progress.notice(f"{folder} is still writable, since permissions cannot be set there")
     except OSError as error:
         raise CacheError(f"cannot write {printable(str(folder))}: {error.strerror}") from None
     finally:

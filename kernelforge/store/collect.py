@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -86,6 +87,8 @@ def _leftovers(cache: Cache) -> Iterator[Path]:
 def _remove(path: Path, into: Path) -> None:
     if path.name.startswith(claims.BIN_PREFIX):
         claims.delete_bin(path)
+    elif path.name.startswith(files.STAGING_PREFIX) and path.is_dir():
+        shutil.rmtree(path)
     else:
         path.rename(into / "file").unlink(missing_ok=True)
 

@@ -20,6 +20,10 @@ def publish(cache: Cache, release: Release, number: int, restores: int | None = 
         manifest = _check(cache, release)
         if cache.highest() >= number or not files.create(cache.generation_path(number), generation.to_bytes()):
             return False
+    # Where machines share a volume that is slow to show one another's changes, two may have created it.
+    with contextlib.suppress(CacheError):
+        if cache.generation(number) != generation:
+            return False
     # The release is current by now, so a full disk must not make this seem to have failed.
     with contextlib.suppress(CacheError):
         _write_spare(cache, number, generation, manifest)

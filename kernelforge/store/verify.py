@@ -1,6 +1,7 @@
-"""Checking every file that a cache's releases need."""
+"""Checking every file that a cache's releases need, and whether it could take another release."""
 
 import os
+import shutil
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -60,3 +61,25 @@ def verify(cache: Cache) -> Findings:
         except files.DamagedError as damage:
             notes.append(f"{damage.summary}, so `rollback` cannot return to generation {number}")
     return Findings(release, problems, notes)
+
+
+def publishing_problem(cache: Cache) -> str | None:
+    """Why a build could not publish to a cache, if it could not. This tries the same steps, and leaves nothing behind.
+
+    A cache that does not exist yet is tried in the nearest folder above it.
+    """
+    nearest = next(path for path in (cache.path, *cache.path.parents) if os.path.lexists(path))
+    trial = nearest / files.unique_name(files.STAGING_PREFIX)
+    try:
+        files.write(trial / "replaced", b"first")
+        files.write(trial / "replaced", b"second")
+        created = [files.create(trial / "created", data) for data in (b"first", b"second")]
+        found = [files.read(trial / name) for name in ("replaced", "created")]
+    except CacheError as error:
+        # The trial's own file names would mean nothing to the reader.
+        return f"cannot publish to {cache.path}: {str(error).rpartition(': ')[2]}"
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
+    if (created, found) != ([True, False], [b"second", b"first"]):
+        return f"cannot publish to {cache.path}: its volume does not show a file as soon as it is written"
+    return None

@@ -19,10 +19,10 @@ from kernelforge.store.cache import Cache
 from tests.helpers import add_entry, add_spec, build, cli, environment, finish, serves, start, write_spec
 
 #: Publishing writes a library, a manifest, a generation and a spare. Each is written, synced, renamed and synced.
-#: The claim, which comes before the generation, is only written.
-CHANGES = 17
+#: The claim, which comes before the generation, is only written. The generation is renamed twice.
+CHANGES = 18
 #: The first change after the one that creates the generation.
-PUBLISHED = 12
+PUBLISHED = 13
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def test_builds_killed_at_fifty_points_lose_nothing(seeded, faults):
     finish(start_build(seeded, add_spec(seeded, 101)))
     chance, seconds, served = random.Random(0), time.monotonic() - began, [100, 101]
     # Each change to the cache, then moments while linking, and then moments while compiling.
-    points = [*range(CHANGES), *(chance.uniform(0, scale * seconds) for scale in [0.9] * 29 + [5] * 4)]
+    points = [*range(CHANGES), *(chance.uniform(0, scale * seconds) for scale in [0.9] * 28 + [5] * 4)]
     for cols, point in enumerate(points, 1):
         if isinstance(point, int):
             finish(start_build(seeded, add_spec(seeded, cols), **faults(seeded, KILL_AT=point)), -signal.SIGKILL)
@@ -80,7 +80,7 @@ def test_eight_builders_and_a_collector_with_no_locks_all_end_up_served(seeded, 
     cli("verify", "--cache", seeded)
 
 
-@pytest.mark.parametrize("full_from", [0, 1, 4, 8, 11, 13])
+@pytest.mark.parametrize("full_from", [0, 1, 4, 8, 11, 12, 14])
 def test_a_full_disk_is_named_and_leaves_no_litter(seeded, faults, full_from):
     spec, is_published = add_spec(seeded, 8), full_from >= PUBLISHED
     stderr = finish(start_build(seeded, spec, **faults(seeded, FULL_FROM=full_from)), 0 if is_published else 1)
