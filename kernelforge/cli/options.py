@@ -1,5 +1,6 @@
 """The arguments that several commands take."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,13 +20,23 @@ def target(name: str) -> Target:
     return TARGETS[name]
 
 
+def _cache(context: click.Context, _parameter: click.Parameter, path: str | None) -> Cache:
+    cache = Cache(path)
+    has_home = os.path.expanduser("~") != "~"
+    if not (has_home or cache.unlocated or "XDG_CACHE_HOME" in os.environ):
+        # TileLang cannot be imported without this or a home directory, though it writes nothing there.
+        os.environ["XDG_CACHE_HOME"] = str(cache.path)
+        context.call_on_close(lambda: os.environ.pop("XDG_CACHE_HOME"))
+    return cache
+
+
 def common(command: Command) -> Command:
     command = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")(command)
     return click.option(
         "--cache",
         type=click.Path(file_okay=False),
         metavar="DIR",
-        callback=lambda _context, _parameter, path: Cache(path),
+        callback=_cache,
         help="The cache. Default: KERNELFORGE_CACHE, else the user's cache directory.",
     )(command)
 

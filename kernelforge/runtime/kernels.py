@@ -158,9 +158,12 @@ def load(
     if on_miss not in ("raise", "fallback"):
         raise ArgumentError(f'load: on_miss must be "raise" or "fallback", not {on_miss!r}')
     cache, misses = Cache(path), Misses(fallback=on_miss == "fallback", log=_log_path(miss_log))
-    if misses.fallback and cache.is_absent():
-        text = f"there is no release in {printable(str(cache.path))}, so torch serves every call"
-        warnings.warn(f"{text}; run `kernelforge build`", FallbackWarning, stacklevel=2)
+    if misses.fallback and (cache.unlocated or cache.is_absent()):
+        if cache.unlocated:
+            cause, advice = cache.unlocated, "name a folder with KERNELFORGE_CACHE or load(path)"
+        else:
+            cause, advice = f"there is no release in {printable(str(cache.path))}", "run `kernelforge build`"
+        warnings.warn(f"{cause}, so torch serves every call; {advice}", FallbackWarning, stacklevel=2)
         return Kernels(NO_RELEASE, {}, pdl=pdl, misses=misses)
     chosen, binaries = cache.snapshot(None if release is None else str(release))
     # Where some of its libraries fit this host, each of the others is refused when it is first needed.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from kernelforge.errors import CacheError, quote
+from kernelforge.errors import CacheError, printable, quote
 from kernelforge.keys import Json
 from kernelforge.store import documents, files
 from kernelforge.store.documents import Generation
@@ -24,10 +24,32 @@ class Object(NamedTuple):
 
 class Cache:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._path: Path | None = None
+        #: Why it has no path, if it has none. That is an error only for whoever goes on to use it.
+        self.unlocated: str | None = None
         if path is None:
-            path = os.environ.get("KERNELFORGE_CACHE") or _user_cache()
-        self.path = Path(path).expanduser().absolute()
-        self.tuning, self.format_path = self.path / "tuning", self.path / documents.FORMAT_FILE
+            path = os.environ.get("KERNELFORGE_CACHE") or None
+        named = "the default cache" if path is None else f"the cache {printable(os.fspath(path))}"
+        try:
+            self._path = Path(_user_cache() if path is None else path).expanduser().absolute()
+        except RuntimeError:
+            self.unlocated = f"{named} would be in a home directory, and there is none"
+        except FileNotFoundError:
+            self.unlocated = f"{named} would be in the working directory, which has been deleted"
+
+    @property
+    def path(self) -> Path:
+        if self._path is None:
+            raise CacheError(f"{self.unlocated}; name a folder with --cache, KERNELFORGE_CACHE or load(path)")
+        return self._path
+
+    @property
+    def tuning(self) -> Path:
+        return self.path / "tuning"
+
+    @property
+    def format_path(self) -> Path:
+        return self.path / documents.FORMAT_FILE
 
     def check_format(self, *, required: bool = False) -> None:
         if required or os.path.exists(self.format_path):
