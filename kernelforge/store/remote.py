@@ -1,7 +1,9 @@
 """A cache that fsspec reaches, such as a folder in S3. It has a cache's layout, without the objects."""
 
 import contextlib
+import random
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +15,20 @@ from kernelforge.store import documents, files
 from kernelforge.store.documents import Generation
 
 _SECRETS = re.compile(r"(?<=://)[^/@]*(?=@)|(?<=\?).*")
+_MOST_CONFLICTS = 8
+
+
+def pause(attempt: int) -> None:
+    """Before another try: longer each time, and at random, so that rivals do not meet again."""
+    time.sleep(random.uniform(0, min(0.05 * 2**attempt, 2)))
+
+
+def _is_conflict(error: Exception) -> bool:
+    """Whether a write lost to another. S3 and its imitations say so with status 409 or 412, in various words."""
+    # s3fs raises an OSError, whose cause is botocore's error.
+    response = getattr(error.__cause__, "response", None)
+    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+    return isinstance(error, FileExistsError) or status in (409, 412)
 
 
 class Remote:
@@ -22,7 +38,7 @@ class Remote:
         self._secrets = [secret for secret in _SECRETS.findall(url) if secret]
         self._url = printable(_SECRETS.sub("***", url).rstrip("/"))
         try:
-            self._system, root = fsspec.url_to_fs(url, use_listings_cache=False)
+            self._system, root = fsspec.url_to_fs(url)
         except Exception as error:
             is_s3 = isinstance(error, ImportError) and url.startswith(("s3:", "s3a:"))
             advice = "; install it with `pip install 'kernelforge-aot[s3]'`" * is_s3
@@ -44,6 +60,8 @@ class Remote:
     @contextlib.contextmanager
     def _doing(self, verb: str, name: str) -> Iterator[str]:
         try:
+            # Others write here too. The keyword that turns this cache off is one that some back ends choke on.
+            self._system.invalidate_cache()
             yield f"{self._root}/{name}"
         except CacheError:
             raise
@@ -57,25 +75,58 @@ class Remote:
         return None
 
     def names_in(self, folder: str) -> list[str]:
-        """The files below a folder, at any depth, relative to it."""
+        """What a folder holds. Only one that does not exist is taken for empty."""
+        # fsspec's `find` and `walk` would take any folder that they cannot list for an empty one.
         with self._doing("list", folder) as path, contextlib.suppress(FileNotFoundError):
-            return sorted(str(found).removeprefix(f"{path}/") for found in self._system.find(path))
+            listed = {str(found).rstrip("/") for found in self._system.ls(path, detail=False)}
+            # An object store may list a folder's own marker.
+            return sorted(found.rpartition("/")[2] for found in listed - {path})
         return []
 
     def write(self, name: str, data: bytes, *, exclusive: bool = False) -> bool:
         """False means that an exclusive write found the file there."""
-        with self._doing("write", name) as path, contextlib.suppress(FileExistsError):
-            if not isinstance(self._system, LocalFileSystem):
-                if "s3" not in self._system.protocol:
-                    # Object stores have no folders, and there this would try to make the bucket.
-                    self._system.makedirs(path.rpartition("/")[0], exist_ok=True)
-                self._system.pipe_file(path, data, mode="create" if exclusive else "overwrite")
-            elif exclusive:
-                return files.create(Path(path), data)
-            else:
-                files.write(Path(path), data)
-            return True
+        for attempt in range(1, _MOST_CONFLICTS + 1):
+            with self._doing("write", name) as path:
+                try:
+                    return self._put(path, data, exclusive)
+                except Exception as error:
+                    if not _is_conflict(error):
+                        raise
+                    # The rival's write may have failed too, or may not show yet.
+                    if exclusive and self.read(name) is not None:
+                        break
+                    if attempt == _MOST_CONFLICTS:
+                        raise
+            pause(attempt)
         return False
+
+    def _put(self, path: str, data: bytes, exclusive: bool) -> bool:
+        system, folder = self._system, path.rpartition("/")[0]
+        if isinstance(system, LocalFileSystem):
+            if exclusive:
+                return files.create(Path(path), data)
+            files.write(Path(path), data)
+            return True
+        if "s3" not in system.protocol:
+            # Object stores have no folders, and there this would try to make the bucket.
+            system.makedirs(folder, exist_ok=True)
+        if "sftp" in system.protocol:
+            return self._put_by_renaming(path, data, exclusive)
+        system.pipe_file(path, data, mode="create" if exclusive else "overwrite")
+        return True
+
+    def _put_by_renaming(self, path: str, data: bytes, exclusive: bool) -> bool:
+        """SFTP writes in place, so a broken connection would leave half a file under the name."""
+        staged = f"{path.rpartition('/')[0]}/{files.unique_name(files.STAGING_PREFIX)}"
+        try:
+            self._system.pipe_file(staged, data)
+            if exclusive and self._system.exists(path):
+                return False
+            self._system.mv(staged, path)
+            return True
+        finally:
+            with contextlib.suppress(Exception):
+                self._system.rm_file(staged)
 
     def require(self, name: str) -> bytes:
         if (data := self.read(name)) is None:
@@ -87,7 +138,18 @@ class Remote:
         documents.check_format(where, files.decode(where, self.require(documents.FORMAT_FILE)))
 
     def highest(self) -> int:
-        return max(documents.generation_numbers(self.names_in("generations")), default=0)
+        numbers = documents.generation_numbers(self.names_in("generations"))
+        # Some back ends, such as FTP and HTTP, answer a listing that was refused as they do for an absent folder.
+        if not numbers and self.read(documents.generation_file(1)) is not None:
+            # A first push may have just ended.
+            numbers = documents.generation_numbers(self.names_in("generations"))
+            if not numbers:
+                raise self.unlisted(1)
+        return max(numbers, default=0)
+
+    def unlisted(self, number: int) -> CacheError:
+        name = documents.generation_file(number)
+        return CacheError(f"cannot list {self.where('generations')}: the listing lacks {name}, which exists")
 
     def generation(self, number: int) -> Generation:
         name = documents.generation_file(number)

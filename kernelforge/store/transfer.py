@@ -12,7 +12,11 @@ from kernelforge.store.bundle import make_bundle
 from kernelforge.store.cache import Cache
 from kernelforge.store.documents import Generation
 from kernelforge.store.release import NO_RELEASE, Release
-from kernelforge.store.remote import Remote
+from kernelforge.store.remote import Remote, pause
+
+_MOST_RACES = 100
+#: How often a listing may lack a generation that is known to exist.
+_MOST_STALLS = 8
 
 
 class Transfer(NamedTuple):
@@ -30,7 +34,10 @@ def _remote_release(remote: Remote, release_id: str) -> tuple[Release, bytes]:
 
 def _record_names(remote: Remote) -> Iterator[str]:
     """A listing is not trusted: these are only read, and their records say where they go."""
-    return (f"tuning/{name}" for name in remote.names_in("tuning") if re.fullmatch(r"[a-z0-9-]+/\w+\.json", name))
+    for gpu in remote.names_in("tuning"):
+        if re.fullmatch(r"[a-z0-9-]+", gpu):
+            names = remote.names_in(f"tuning/{gpu}")
+            yield from (f"tuning/{gpu}/{name}" for name in names if re.fullmatch(r"\w+\.json", name))
 
 
 def _push_records(cache: Cache, remote: Remote, progress: Progress) -> Iterator[tuple[str, bytes]]:
@@ -43,13 +50,15 @@ def _push_records(cache: Cache, remote: Remote, progress: Progress) -> Iterator[
                 theirs = tuning.latest(tuning.decode(remote.where(name), data))
             except files.DamagedError as damage:
                 progress.notice(f"{damage.summary}; replacing it")
-        if (ours := tuning.read_folder(folder, op)) and (merged := tuning.latest([*theirs, *ours])) != theirs:
+        if (ours := tuning.read_folder(folder, op)) and (merged := tuning.latest([*ours, *theirs])) != theirs:
             yield name, tuning.encode(merged)
 
 
 def push(cache: Cache, remote: Remote, release_id: str | None, progress: Progress) -> Transfer:
     release, parts = make_bundle(cache, release_id)
     moved: dict[str, int] = {}
+    # A remote that cannot be listed cannot take a release, and that is better found before the upload.
+    remote.highest()
     try:
         remote.check_format()
     except files.DamagedError:
@@ -66,17 +75,32 @@ def push(cache: Cache, remote: Remote, release_id: str | None, progress: Progres
                     raise CacheError(f"{remote.where(name)} was damaged on its way, so nothing was published")
             advance()
 
-    while True:
+    return Transfer(release, _make_current(remote, release), moved)
+
+
+def _make_current(remote: Remote, release: Release) -> Release:
+    """Returns the release that was current before."""
+    data, taken, stalls = Generation(release.id).to_bytes(), 0, 0
+    for _ in range(_MOST_RACES):
         highest, current = remote.highest(), NO_RELEASE
+        if highest < taken:
+            if (stalls := stalls + 1) == _MOST_STALLS:
+                raise remote.unlisted(taken)
+            pause(stalls)
+            continue
         with contextlib.suppress(files.DamagedError):
             current = _remote_release(remote, remote.generation(highest).release)[0]
         if current.id == release.id:
-            return Transfer(release, current, moved)
-        name, data = documents.generation_file(highest + 1), Generation(release.id).to_bytes()
+            return current
+        name = documents.generation_file(taken := highest + 1)
         if remote.write(name, data, exclusive=True):
-            if remote.read(name) != data:
-                raise CacheError(f"{remote.where(name)} was damaged on its way; push again")
-            return Transfer(release, current, moved)
+            try:
+                # Where writes are not truly exclusive, a rival's may have replaced this one.
+                if remote.generation(taken).release == release.id:
+                    return current
+            except files.DamagedError:
+                raise CacheError(f"{remote.where(name)} was damaged on its way; push again") from None
+    raise CacheError(f"other pushes to {remote} came first {_MOST_RACES} times, so nothing was published; push again")
 
 
 def _fetch(cache: Cache, remote: Remote, release_id: str | None, progress: Progress) -> tuple[Release, dict[str, int]]:
