@@ -3,6 +3,7 @@
 import bisect
 import functools
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from kernelforge import shipped
 from kernelforge.compiler.objects import kernel_source
@@ -27,14 +28,18 @@ def names_model(wanted: str, gpu: str) -> bool:
     return f"-{slug(wanted)}-" in f"-{slug(gpu)}-"
 
 
+def _records_of(op: Op, root: Path) -> list[Record]:
+    """With their dimensions in the op's order. Those from before a plugin's dimensions changed are left out."""
+    dims = [dim.name for dim in op.dims]
+    return [ordered for record in read_records(root, op.name) if (ordered := record.in_order(dims))]
+
+
 class Chooser:
     """Configs for one op and target. `models` names the GPU models whose records come first, in that order."""
 
     def __init__(self, cache: Cache, op: Op, target: Target, models: Sequence[str]) -> None:
         self._op, self._target, self.source = op, target, kernel_source(op)
-        own, given = read_records(cache.tuning, op.name), [] if op.plugin else read_records(shipped.TUNING, op.name)
-        # A plugin's dimensions may have changed since.
-        own = [record for record in own if list(dict(record.key.dims)) == [dim.name for dim in op.dims]]
+        own, given = _records_of(op, cache.tuning), [] if op.plugin else _records_of(op, shipped.TUNING)
         self.own = {(record.gpu, record.key): record for record in own if record.target == target.name}
         records = {(record.gpu, record.key): record for record in given if record.target == target.name} | self.own
         self._has_rejections = any(record.rejected for record in records.values())

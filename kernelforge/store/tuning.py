@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -47,6 +47,21 @@ class Record(NamedTuple):
     #: For each strategy, a digest of the configs that it had, and of a plugin's reference.
     searched: Mapping[str, str] = MappingProxyType({})
 
+    @property
+    def point(self) -> Key:
+        """What two records of the same measurement share, whatever the order of their dimensions.
+
+        JSON gives the order of an object's keys no meaning, so a tool that saves a file again may change it.
+        """
+        return self.key._replace(dims=tuple(sorted(self.key.dims)))
+
+    def in_order(self, dims: Sequence[str]) -> "Record | None":
+        """With its dimensions in an op's order. None means that the op has other dimensions."""
+        sizes = dict(self.key.dims)
+        if sizes.keys() != set(dims):
+            return None
+        return self._replace(key=self.key._replace(dims=tuple((name, sizes[name]) for name in dims)))
+
     def to_json(self) -> Json:
         timings = [{**t.config.to_json(), "microseconds": t.microseconds, "error": t.error} for t in self.timings]
         rest = {"source": self.source, "versions": self.versions, "revision": self.revision}
@@ -63,6 +78,7 @@ class Record(NamedTuple):
     def from_json(gpu: str, target: str, data: Json) -> "Record":
         timings = tuple(Timing(Config.from_json(t), float(t["microseconds"]), t["error"]) for t in data["timings"])
         key = Key.from_json(data)
+        key = key._replace(options=tuple(sorted(key.options)))
         if not all(isinstance(size, int) for _, size in key.dims):
             raise ValueError("a dimension is not an integer")
         # These two name the record's file.
@@ -90,10 +106,10 @@ def read_records(root: Path, op: str) -> list[Record]:
 def write_records(root: Path, records: Iterable[Record]) -> list[Record]:
     """Add new measurements of one op on one GPU model. They replace those of the same keys, whatever the clock says."""
     records = list(records)
-    known = {record.key: record for record in read_folder(root / slug(records[0].gpu), records[0].key.op)}
+    known = {record.point: record for record in read_folder(root / slug(records[0].gpu), records[0].key.op)}
 
     def stamped(record: Record) -> Record:
-        earlier = known.get(record.key, record._replace(revision=0))
+        earlier = known.get(record.point, record._replace(revision=0))
         return record._replace(revision=earlier.revision + 1, measured_at=max(record.measured_at, earlier.measured_at))
 
     merge_records(root, written := list(map(stamped, records)))
@@ -107,8 +123,8 @@ def merge_records(root: Path, records: list[Record]) -> int:
     claimed files, so nothing is hidden while that goes on, or lost if the writer dies. Returns how many were new.
     """
     folder, op = root / slug(records[0].gpu), records[0].key.op
-    known = {record.key: record for record in read_folder(folder, op)}
-    if not (new := sum(record != known.get(record.key) for record in latest([*records, *known.values()]))):
+    known = {record.point: record for record in read_folder(folder, op)}
+    if not (new := sum(record != known.get(record.point) for record in latest([*records, *known.values()]))):
         return 0
     path, done = folder / f"{op}.json", False
     while not done:
@@ -147,13 +163,13 @@ def salvage(root: Path, progress: Progress) -> None:
 
 
 def latest(records: Iterable[Record]) -> list[Record]:
-    """One for each key, whatever their order."""
+    """One for each point, whatever their order. Of copies of one measurement, the last is kept."""
 
     def rank(record: Record) -> tuple[object, ...]:
         return record.measured_at, record.revision, record.timings, record.source, sorted(record.rejected.items())
 
-    by_key = {record.key: record for record in sorted(records, key=rank)}
-    return [by_key[key] for key in sorted(by_key)]
+    by_point = {record.point: record for record in sorted(records, key=rank)}
+    return sorted(by_point.values(), key=lambda record: record.key)
 
 
 def encode(records: list[Record]) -> bytes:
