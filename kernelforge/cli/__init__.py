@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from kernelforge.cli import streams
 from kernelforge.errors import KernelForgeError, SpecError
 
 _MODULES = {
@@ -28,9 +29,15 @@ _MODULES = {
     "push": "shipping",
     "pull": "shipping",
 }
+#: A spec is UTF-8 under any locale. JSON needs no such care, since it is printed as ASCII.
+_PRINTS_A_SPEC = {"suggest"}
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        with streams.guarded():
+            return super().main(*args, **kwargs)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -53,3 +60,5 @@ class _Commands(click.Group):
 @click.version_option(package_name="kernelforge-aot")
 def main() -> None:
     """Compile and tune GPU kernels ahead of time, from YAML specs."""
+    if click.get_current_context().invoked_subcommand in _PRINTS_A_SPEC:
+        streams.print_as_utf8()

@@ -19,9 +19,15 @@ def print_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
 
 
+def _cell(value: object) -> str:
+    """What stdout's encoding lacks is spelled out here already, so that it counts towards the column's width."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return printable(str(value)).encode(encoding, "backslashreplace").decode(encoding)
+
+
 def print_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[object]], numbers_from: int = 99) -> None:
     """Columns from the index `numbers_from` are aligned right."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    cells = [list(map(_cell, row)) for row in rows]
     if sys.stdout.isatty() and len(cells) <= _MOST_FOLDED_ROWS:
         _print_folded(printable(title), headers, cells, numbers_from)
         return
