@@ -61,7 +61,7 @@ def main() -> None:
     torch.compile(ours, backend="eager", fullgraph=True)(a, b)
     in_graph = "kernelforge, as a compiled graph calls it"
     calls[in_graph, "allocating"] = functools.partial(torch.ops.kernelforge.add.default, a, b, 0)
-    calls[in_graph, "out="] = functools.partial(torch.ops.kernelforge._add.into, a, b, y, 0, [], [])
+    calls[in_graph, "out="] = functools.partial(torch.ops.kernelforge._add.into, a, b, y, 0)
 
     for (name, form), call in calls.items():
         y.zero_()

@@ -43,7 +43,11 @@ def common(command: Command) -> Command:
 
 specs = click.argument("spec_names", metavar="[SPEC]...", nargs=-1)
 jobs = click.option(
-    "-j", "--jobs", type=click.IntRange(1), metavar="N", help="Compiler processes. Default: one a core."
+    "-j",
+    "--jobs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Compiler processes. Default: one a core, as far as memory goes.",
 )
 targets = click.option(
     "--target",

@@ -47,15 +47,18 @@ def target_for(release: Release, device: torch.device) -> str:
     raise CacheError(f"release {release.id} was built for {', '.join(built)}, but {found}; {advice}")
 
 
-class _Entries(dict[torch.device, NativeCall]):
-    """The native function for each device, found on the first call there."""
+class _Entries(dict[int, NativeCall]):
+    """The native function for each device, found on the first call there.
+
+    A key is what `Tensor.get_device` gives, which is -1 for the CPU. That is quicker to find than a `torch.device`.
+    """
 
     def __init__(self, find: Callable[[torch.device], NativeCall]) -> None:
         self._find = find
 
-    def __missing__(self, device: torch.device) -> NativeCall:
-        self[device] = self._find(device)
-        return self[device]
+    def __missing__(self, index: int) -> NativeCall:
+        self[index] = self._find(torch.device("cpu") if index < 0 else torch.device("cuda", index))
+        return self[index]
 
 
 class _Unserved(NamedTuple):

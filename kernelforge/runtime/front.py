@@ -52,7 +52,7 @@ def _call(signature: Signature, mode: int, selector: int) -> list[str]:
         for name in signature.inputs
     ]
     values = ", ".join([*signature.tensors, *signature.scalars, *signature.sizes, *pointers])
-    launch = f"_failure = _entries[{signature.inputs[0]}.device]({mode | selecting(selector)}, {values}"
+    launch = f"_failure = _entries[{signature.inputs[0]}.get_device()]({mode | selecting(selector)}, {values}"
     allocating = [source.allocation(signature, selector), f"{launch})"] if signature.outputs else [f"{launch})"]
     if not signature.takes_out:
         return allocating
@@ -76,7 +76,7 @@ def _body(signature: Signature, mode: int) -> list[str]:
         f"    _blame({arguments})",
         "    raise",
         f"if _failure is not None: _fail(_failure, {arguments}, [{outputs}])",
-        *(f"if {name} is not None: _increment_version({name})" for name in changed),
+        *(f"if {name} is not None: _increment_version(({name},))" for name in changed),
         f"return {outputs}",
     ]
 
@@ -86,7 +86,7 @@ def make_front(dispatcher: Dispatcher, mode: int, handle: int | None = None) -> 
     signature, body = dispatcher.signature, _body(dispatcher.signature, mode)
     names: dict[str, Any] = {
         "_type": type,
-        "_increment_version": torch.autograd.graph.increment_version,
+        "_increment_version": torch._C._increment_version,
         "_check_tensor": check_tensor,
         "_forward_ad": forward_ad,
         "_plain_bool": plain_bool,

@@ -58,7 +58,7 @@ class Kernels(ModuleType, BuiltinOps):
         """Load every kernel for a device now, so that no later call has anything left to load."""
         import torch
 
-        from kernelforge.runtime.dispatch import target_for
+        from kernelforge.runtime.dispatch import is_rocm, target_for
 
         try:
             chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -70,6 +70,8 @@ class Kernels(ModuleType, BuiltinOps):
             if (chosen.index or 0) >= (count := torch.cuda.device_count()):
                 raise ArgumentError(f"preload: there is no {chosen}; torch sees {count} CUDA devices")
             chosen = torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+        if is_rocm(chosen) and self._misses.fallback:
+            return
         target_for(self._release, chosen)
         for op in self._built:
             getattr(self, op)

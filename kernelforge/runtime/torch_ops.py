@@ -18,7 +18,7 @@ from kernelforge.signature import Signature
 
 
 class Loaded(NamedTuple):
-    """Each takes the op's own arguments."""
+    """Each takes a torch op's arguments, in order and with the handle, and returns what that op does."""
 
     real: Function
     fake: Function
@@ -29,8 +29,8 @@ _library = torch.library.Library("kernelforge", "FRAGMENT")
 _lock = fork_safe_lock()
 #: By the op's name and the schema.
 _defined: dict[tuple[str, str], Function] = {}
-#: By op and handle. A graph keeps only the number, so a release that has been traced stays for good.
-_loaded: dict[tuple[str, int], Loaded] = {}
+#: By op, handle, and whether it takes `out`. A graph keeps only the number, so a traced release stays for good.
+_loaded: dict[tuple[str, int, bool], Loaded] = {}
 
 
 def parameters(signature: Signature, *, with_out: bool) -> list[str]:
@@ -49,7 +49,7 @@ def _schema(signature: Signature, *, with_out: bool, on_bases: bool = False) -> 
     types["out"] = "Tensor(out!)?" if on_bases else "Tensor(out!)"
     listed = [*(f"{types[name]} {name}" for name in parameters(signature, with_out=with_out)), "int _handle"]
     if on_bases:
-        listed += ["Tensor[] _originals", "SymInt[] _layouts"]
+        listed += ["Tensor[]? _originals=None", "SymInt[]? _layouts=None"]
     returned = "" if with_out else ", ".join(["Tensor"] * len(signature.outputs))
     return f"{'.into' if with_out else ''}({', '.join(listed)}) -> ({returned})"
 
@@ -67,16 +67,11 @@ def _define(schema: str, function: Function, fake: Function) -> Any:
 _copy = _define("_copy.apart(Tensor x) -> Tensor", copy_of, lambda x: x.new_empty_strided(x.shape, x.stride()))
 
 
-def _by_handle(signature: Signature, *, with_out: bool, fake: bool) -> Function:
-    op, count = signature.op, len(signature.positional)
-    keywords = parameters(signature, with_out=with_out)[count:]
-
+def _by_handle(op: str, *, with_out: bool, fake: bool) -> Function:
     def run(*values: Any) -> Any:
-        if (loaded := _loaded.get((op, values[-1]))) is None:
+        if (loaded := _loaded.get((op, values[-1], with_out))) is None:
             raise CacheError(f"{op}: this graph was traced in another process, with another loaded release")
-        function = loaded.fake if fake else loaded.real
-        result = function(*values[:count], **dict(zip(keywords, values[count:], strict=False)))
-        return None if with_out else result
+        return loaded.fake(*values) if fake else loaded.real(*values)
 
     return run
 
@@ -85,7 +80,7 @@ def _protect_writes(op: Any, name: str, signature: Signature, real: Function, fa
     """Have functionalisation call the op's form on bases. writes.py says why."""
     with_out = op._overloadname == "into"
     places = [place for place, argument in enumerate(op._schema.arguments) if argument.is_write]
-    writes = Writes(signature.op, places, _copy)
+    writes = Writes(signature.op, len(op._schema.arguments), places, _copy)
     schema = f"_{name}{_schema(signature, with_out=with_out, on_bases=True)}"
     on_bases = _define(schema, functools.partial(writes.run, real), functools.partial(writes.run_fake, fake))
 
@@ -104,13 +99,13 @@ def torch_op(signature: Signature, handle: int, loaded: Loaded, *, with_out: boo
     """The op that takes `parameters`, and then the handle."""
     name, schema = signature.op, _schema(signature, with_out=with_out)
     with _lock:
-        _loaded[name, handle] = loaded
+        _loaded[name, handle, with_out] = loaded
         if (known := _defined.get((name, schema))) is not None:
             return known
         if any((op, other.partition("(")[0]) == (name, schema.partition("(")[0]) for op, other in _defined):
             # Another release declares the op differently.
             name += f"_{zlib.crc32(schema.encode()):08x}"
-        real, fake = (_by_handle(signature, with_out=with_out, fake=fake) for fake in (False, True))
+        real, fake = (_by_handle(signature.op, with_out=with_out, fake=fake) for fake in (False, True))
         defined: Function = _define(name + schema, real, fake)
         if signature.mutates or with_out:
             _protect_writes(defined, name, signature, real, fake)

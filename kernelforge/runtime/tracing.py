@@ -29,6 +29,14 @@ def _make_fake(signature: Signature) -> Function:
     return source.define(signature, f"def {signature.op}({signature.parameters}):", body, {})
 
 
+def _as_torch_calls_it(signature: Signature, function: Function, *, with_out: bool) -> Function:
+    """With every argument in order, and then the handle. It is generated, since a graph calls it at every step."""
+    names = parameters(signature, with_out=with_out)
+    call = f"_function({', '.join(name if name in signature.positional else f'{name}={name}' for name in names)})"
+    header = f"def {signature.op}({', '.join(names)}, _handle):"
+    return source.define(signature, header, [call if with_out else f"return {call}"], {"_function": function})
+
+
 def _refusals(signature: Signature) -> list[str]:
     """Statements for the errors that the real call could not see, or that torch would word first."""
 
@@ -52,13 +60,18 @@ def _refusals(signature: Signature) -> list[str]:
 
 def make_traced(signature: Signature, real: Function, handle: int) -> Function:
     """A function of all the op's arguments, in order, that Dynamo can follow."""
-    loaded, values = Loaded(real, _make_fake(signature)), ", ".join(parameters(signature, with_out=False))
+    functions, values = (real, _make_fake(signature)), ", ".join(parameters(signature, with_out=False))
+
+    def register(*, with_out: bool) -> Function:
+        loaded = Loaded(*(_as_torch_calls_it(signature, each, with_out=with_out) for each in functions))
+        return torch_op(signature, handle, loaded, with_out=with_out)
+
     names: dict[str, object] = {"_ArgumentError": ArgumentError, "_grad_enabled": torch.is_grad_enabled}
     names["_has_tangent"] = has_tangent
-    names["_op"] = torch_op(signature, handle, loaded, with_out=False)
+    names["_op"] = register(with_out=False)
     body = _refusals(signature)
     if signature.takes_out:
-        names["_into"] = torch_op(signature, handle, loaded, with_out=True)
+        names["_into"] = register(with_out=True)
         body.append(f"if out is not None: _into({values}, out, {handle}); return out")
     header = f"def {signature.op}({', '.join(parameters(signature, with_out=True))}):"
     return source.define(signature, header, [*body, f"return _op({values}, {handle})"], names)

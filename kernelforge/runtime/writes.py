@@ -66,14 +66,20 @@ def _erase_unused(node: torch.fx.Node) -> None:
 
 
 class Writes:
-    """The steps of one op that writes. `places` are those of the written tensors among its arguments.
+    """The steps of one op that writes. It has `count` arguments, and `places` are those of the written tensors.
 
     Each step stands for the op's form on bases. That takes the op's arguments with a base in place of each written
     tensor, then each base again as an input that is only read, and then the layouts. Without layouts, all are whole.
+    torch leaves those two lists out where they are None.
     """
 
-    def __init__(self, op: str, places: Sequence[int], opaque_copy: Function) -> None:
-        self._op, self._places, self._opaque_copy = op, places, opaque_copy
+    def __init__(self, op: str, count: int, places: Sequence[int], opaque_copy: Function) -> None:
+        self._op, self._count, self._places, self._opaque_copy = op, count, places, opaque_copy
+
+    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Tensor], Sequence[int]]:
+        """The op's own arguments, the bases as they were first passed, and the layouts."""
+        originals, layouts, *_ = *arguments[self._count :], None, None
+        return arguments[: self._count], originals or (), layouts or ()
 
     def functionalise(self, on_bases: Function, values: Sequence[Any]) -> Any:
         """Call the form on bases. Of two tensors with one base, only the first passes it."""
@@ -95,7 +101,7 @@ class Writes:
             passed[place] = bases.get(place)
             layouts.append(_layout(tensor, base, holder))
         is_plain = all(len(layout) == 2 and layout[0] == at for at, layout in zip(self._places, layouts, strict=True))
-        result = on_bases(*passed, list(bases.values()), [] if is_plain else [n for each in layouts for n in each])
+        result = on_bases(*passed, list(bases.values()), None if is_plain else [n for each in layouts for n in each])
         for place, copy in copies.items():
             values[place].copy_(copy)
         return result
@@ -107,27 +113,29 @@ class Writes:
 
     def replace_clones(self, mode: proxy_tensor.ProxyTorchDispatchMode, on_bases: Function, *arguments: Any) -> Any:
         """Trace the call as Inductor turns it back. Its clones are removed, since they may read out of bounds."""
-        *values, originals, layouts = arguments
+        values, originals, layouts = self._split(arguments)
         replaced = []
         for clone, original in self._cloned(values, originals):
             with mode:
                 copy = self._opaque_copy(original)
             replaced.append(proxy_tensor.get_proxy_slot(clone, mode.tracer).proxy.node)
             proxy_tensor.set_proxy_slot(clone, mode.tracer, proxy_tensor.get_proxy_slot(copy, mode.tracer))
-        result = mode.__torch_dispatch__(on_bases, (), (*values, [], layouts))  # type: ignore[arg-type]
+        result = mode.__torch_dispatch__(on_bases, (), (*values, None, layouts) if layouts else values)  # type: ignore[arg-type]
         for node in replaced:
             _erase_unused(node)
         return result
 
     def run(self, real: Function, *arguments: Any) -> Any:
         """Make the views, and call the op."""
-        *values, originals, layouts = arguments
-        if originals:
-            # No compiler has replaced the clones, so their values are not taken on trust.
-            for clone, original in self._cloned(values, originals):
-                clone.copy_(original)
-        if layouts:
-            values = self._with_views(values, layouts, _view)
+        values: Sequence[Any] = arguments
+        if len(arguments) > self._count:
+            values, originals, layouts = self._split(arguments)
+            if originals:
+                # No compiler has replaced the clones, so their values are not taken on trust.
+                for clone, original in self._cloned(values, originals):
+                    clone.copy_(original)
+            if layouts:
+                values = self._with_views(values, layouts, _view)
         try:
             return real(*values)
         except ArgumentError:
@@ -138,7 +146,7 @@ class Writes:
 
     def run_fake(self, fake: Function, *arguments: Any) -> Any:
         """The outputs follow from the shapes of the views, wherever those lie."""
-        *values, _, layouts = arguments
+        values, _, layouts = self._split(arguments)
         return fake(*(self._with_views(values, layouts, _stand_in) if layouts else values))
 
     def _with_views(self, values: Sequence[Any], layouts: Sequence[int], view: Function) -> list[Any]:

@@ -253,7 +253,7 @@ def test_each_gpu_of_a_mixed_machine_is_judged_before_its_first_launch(built, dr
         (2, "sm_75; kernelforge has no target"),
     ):
         with pytest.raises(CacheError, match=f"built for sm_90a, but cuda:{index} is {found}"):
-            dispatcher.entries[torch.device("cuda", index)]
+            dispatcher.entries[index]
     driver.set("version", 12040)
     with pytest.raises(CacheError, match=r"built with CUDA 13, and this driver supports up to CUDA 12\.4"):
         dispatcher.preload(torch.device("cuda", 0))

@@ -115,7 +115,7 @@ def test_inductor_copies_neither_a_fused_buffer_nor_a_pool(fresh, device, first)
     (rotate, decode), seen = steps(fresh, device), []
     for op in ("rotary_embedding", "gla_decode_inplace"):
         entries = fresh._dispatcher(op).entries
-        place = torch.empty(0, device=device).device
+        place = torch.empty(0, device=device).get_device()
 
         def watched(mode, *values, native=entries[place]):
             seen.append([value.data_ptr() if torch.is_tensor(value) else None for value in values])
