@@ -92,6 +92,11 @@ def test_doctor_says_what_it_found_and_what_does_not_fit(seeded, cache, monkeypa
     found = doctor(cache, None, None, 0)["found"]
     assert (found["tilelang"], found["can build"], found["release"]) == ("0.1.16", "cpu and CUDA targets", None)
     assert not cache.exists()
+    (problem,) = doctor(seeded / "format.json" / "below", None, None, 1)["problems"]
+    assert problem.endswith("below: Not a directory")
+    with monkeypatch.context() as patch:
+        patch.setattr(diagnosing, "publishing_problem", lambda _: "it is read-only")
+        assert cli("doctor", "--cache", seeded).stdout.endswith("can serve this cache, but not build in it\n")
     build(seeded, add_spec(seeded, 100), target="sm_90a")
     assert "for cpu, sm_90a" in doctor(seeded, Gpu("H100", (9, 0)), (13, 0), 0)["found"]["release"]
     monkeypatch.setattr(toolchain, "TILELANG", "0.1.12")

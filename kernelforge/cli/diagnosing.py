@@ -23,7 +23,7 @@ from kernelforge.spec import find_specs
 from kernelforge.store import host
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import Library, Release
-from kernelforge.store.verify import verify
+from kernelforge.store.verify import publishing_problem, verify
 from kernelforge.targets import CPU, TARGETS, Target, best_target
 
 _REASONS_SHOWN = 10
@@ -77,7 +77,7 @@ def _serving_problems(library: Library, binary: bytes) -> list[str]:
     return []
 
 
-def _try_building(cache: Cache, cuda: Target | None) -> tuple[list[str], list[str]]:
+def _try_building(cuda: Target | None) -> tuple[list[str], list[str]]:
     """The targets that a trial build worked for, and the problems."""
     worked, problems = [], []
     for target in (CPU, cuda) if cuda else (CPU,):
@@ -124,7 +124,7 @@ def doctor(cache: Cache, as_json: bool) -> None:
         "jobs": str(default_jobs()),
         "gpu": gpu and f"{gpu.model}, {'target ' + target.name if target else 'which no target runs on'}",
         "driver": driver and f"CUDA {host.dotted(driver)}",
-        "cache": str(cache.path),
+        "cache": None if cache.unlocated else str(cache.path),
         "release": None,
     }
     problems = [f"serving needs {name}" for name in list(_PACKAGES.values())[:2] if not found[name]]
@@ -141,23 +141,26 @@ def doctor(cache: Cache, as_json: bool) -> None:
     except CacheError as error:
         problems.append(str(error))
 
+    verdict = "no problems"
     # A server may have another TileLang, for its own use.
-    if is_builder := found["tilelang"] == toolchain.TILELANG:
-        worked, failures = _try_building(cache, target or (TARGETS["sm_90a"] if found["nvcc"] else None))
+    if found["tilelang"] == toolchain.TILELANG:
+        worked, failures = _try_building(target or (TARGETS["sm_90a"] if found["nvcc"] else None))
         problems = list(dict.fromkeys([*problems, *failures]))
         found["can build"] = " and ".join("cpu" if name == "cpu" else "CUDA targets" for name in worked) or "nothing"
+        if not found["nvcc"]:
+            verdict = "this machine can serve, but build only for cpu: it has no nvcc"
+        if not cache.unlocated and (unwritable := publishing_problem(cache)):
+            found["can build"] = f"{found['can build']}, in another cache: {unwritable}"
+            verdict = "this machine can serve this cache, but not build in it"
+            # A server's cache is often read-only. One that also has no release is of no use.
+            problems += [] if found["release"] else [unwritable]
     else:
         found["can build"] = f"nothing: that needs TileLang {toolchain.TILELANG}, from the `compiler` extra"
+        verdict = "this machine can serve, but not build"
 
     if as_json:
         print_json({"found": found, "problems": problems})
     else:
         print_table("Found", ["", ""], [(name, value or "none") for name, value in found.items()])
-        if not is_builder:
-            verdict = "this machine can serve, but not build"
-        else:
-            verdict = (
-                "no problems" if found["nvcc"] else "this machine can serve, but build only for cpu: it has no nvcc"
-            )
         click.echo("\n".join(f"problem: {printable(problem)}" for problem in problems) or verdict)
     click.get_current_context().exit(1 if problems else 0)

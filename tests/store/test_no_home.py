@@ -1,5 +1,6 @@
 """A user with no HOME and no entry in the password file, as in a container run under an arbitrary uid."""
 
+import json
 import pwd
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import kernelforge
 from kernelforge import CacheError, FallbackWarning
+from kernelforge.compiler import toolchain
 from tests.helpers import ROOT, add_entry, cli, cli_json, finish, serves, start, write_spec
 from tests.store.test_format1 import FIXTURE, RELEASE
 
@@ -60,3 +62,11 @@ def test_a_build_into_a_named_cache_compiles(cache, tmp_path):
     variables = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "USER", "LOGNAME"]) | {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
     finish(start("build", write_spec(tmp_path, "model", add_entry()), "--target", "cpu", "--cache", cache, **variables))
     assert serves(cache, 8)
+
+
+def test_doctor_still_shows_what_it_found(nowhere, monkeypatch):
+    monkeypatch.setattr(toolchain, "TILELANG", "0")
+    document = json.loads(cli("doctor", "--json", status=1).stdout)
+    (problem,) = document["problems"]
+    assert "--cache" in problem
+    assert document["found"]["cache"] is None and document["found"]["torch"]
