@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from kernelforge.store.documents import Generation
 from kernelforge.store.release import Library, Release
 
 _Read = TypeVar("_Read")
+_READING_THREADS = 4
 
 
 class Object(NamedTuple):
@@ -87,6 +89,26 @@ class Cache:
 
     def read_library(self, library: Library) -> bytes:
         return files.read_checked(self.library_path(library), library.checksum)
+
+    def read_libraries(self, libraries: Sequence[Library]) -> dict[str, bytes]:
+        """By checksum. This is much of a server's start, so threads share the reading and the hashing."""
+        found: dict[str, bytes] = {}
+        pending = iter(libraries)
+
+        def read_some() -> None:
+            with contextlib.suppress(CacheError):
+                for library in pending:
+                    found[library.checksum] = self.read_library(library)
+
+        # An executor would refuse work once the main thread has ended, and a container may allow no more threads.
+        threads = [threading.Thread(target=read_some) for _ in libraries[:_READING_THREADS]]
+        with contextlib.suppress(RuntimeError):
+            for thread in threads:
+                thread.start()
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
+        # What they did not read is read here, where its error can be raised.
+        return {each.checksum: found.get(each.checksum) or self.read_library(each) for each in libraries}
 
     def write_library(self, library: Library, binary: bytes) -> None:
         files.write(self.library_path(library), binary)
@@ -178,7 +200,7 @@ class Cache:
 
         def read() -> tuple[Release, dict[str, bytes]]:
             release = self.release(release_id)
-            return release, {library.checksum: self.read_library(library) for library in release.libraries}
+            return release, self.read_libraries(release.libraries)
 
         return self.settled(read)
 

@@ -101,13 +101,16 @@ class Library(NamedTuple):
             for pattern, name in (*names, *((_DIGEST, key) for key in data["objects"])):
                 if not pattern.fullmatch(name):
                     raise ValueError(f"{name!r} is not a plain name")
-            # An op's libraries for several targets are neighbours.
-            is_known = data["signature"] == previous.get("signature")
+            # An op's libraries for several targets are neighbours, and mostly alike.
+            is_known, serves_the_same = (
+                name in previous and data[name] == previous[name] for name in ("signature", "served")
+            )
             fields: Json = {
                 name: data[name] if name != "plugin" else str(data.get(name, "")) for name in Library._fields
             }
             fields["signature"] = libraries[-1].signature if is_known else Signature.from_json(data["signature"])
-            fields["served"], fields["objects"] = tuple(map(Served.from_json, data["served"])), tuple(data["objects"])
+            fields["served"] = libraries[-1].served if serves_the_same else tuple(map(Served.from_json, data["served"]))
+            fields["objects"] = tuple(data["objects"])
             major, minor = map(int, data["glibc"])
             libraries.append(Library(**{**fields, "glibc": (major, minor), "cuda": int(data["cuda"])}))
             previous = data

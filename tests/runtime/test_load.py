@@ -1,6 +1,7 @@
 import os
 import shutil
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -199,6 +200,15 @@ def test_a_call_runs_its_own_library_whatever_became_of_the_descriptors(cache_fo
     other = tmp_path / "other.so"
     subprocess.run(["g++", "-shared", "-x", "c", "-o", other, "-"], input=b"int other;", check=True)
     assert python(program, cache_for("cpu"), other).split() == ["7", "3", "10", "7", "True", "5"]
+
+
+def test_a_process_that_may_start_no_thread_loads(cache_for, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    wanted = Cache(cache_for("cpu")).snapshot()
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert Cache(cache_for("cpu")).snapshot() == wanted
 
 
 def test_a_lack_of_proc_is_named(monkeypatch, tmp_path):
