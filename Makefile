@@ -3,15 +3,19 @@ PYTHON ?= python3
 TORCH ?= torch
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Compiling every installed module to bytecode would double the time to install. Python compiles those that are used.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+# Tests start many processes, which should find bytecode, and torch's threads would spin against the other worker.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo cross generated test lint
+.PHONY: install demo cross generated test test-slow lint
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable '.[compiler,ray,s3,dev]'
+	$(INSTALL) $(TORCH)
+	$(INSTALL) --editable '.[compiler,ray,s3,dev]'
 	touch $@
 
 demo: install
@@ -30,6 +34,8 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Tests start many processes, which should find bytecode, and torch's threads would spin against the other worker.
 test: lint
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m 'not slow'
+
+test-slow: install
+	$(PYTEST) -m slow

@@ -25,6 +25,7 @@ def build_for(model_folder, cache, target):
     build(cache, spec, target=target)
 
 
+@pytest.mark.slow
 def test_smollm2_gives_the_same_greedy_tokens_with_no_misses(cache, capsys, monkeypatch):
     folder = huggingface_hub.snapshot_download(
         "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]

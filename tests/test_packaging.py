@@ -3,6 +3,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from kernelforge.compiler import toolchain
 from tests.helpers import OPS, ROOT, environment, python
 
@@ -12,6 +14,7 @@ def hatchling(kind, source, destination):
     return next(destination.iterdir())
 
 
+@pytest.mark.slow
 def test_libraries_run_under_the_oldest_tvm_ffi_allowed(cache_for, tmp_path):
     project = (ROOT / "pyproject.toml").read_text()
     assert f'"tilelang=={toolchain.TILELANG}"' in project
@@ -34,6 +37,7 @@ def test_libraries_run_under_the_oldest_tvm_ffi_allowed(cache_for, tmp_path):
     assert python(program, cache_for("cpu"), tmp_path).split() == ["0.1.10", f"{tmp_path}/tvm_ffi/lib/libtvm_ffi.so"]
 
 
+@pytest.mark.slow
 def test_a_wheel_outside_the_checkout_builds_the_built_in_specs_and_serves_them(tmp_path):
     subprocess.run(["tar", "-xf", hatchling("sdist", ROOT, tmp_path / "sdist"), "-C", tmp_path], check=True)
     (source,) = tmp_path.glob("kernelforge_aot-*")

@@ -76,6 +76,7 @@ def ran_on_the_nodes(ray, log):
     }
 
 
+@pytest.mark.slow
 def test_a_build_gives_the_bytes_of_a_local_one_though_a_worker_is_killed(ray, spec, tmp_path):
     arguments = spec, "--target", "cpu", "--target", "sm_90a"
     ray.run("build", *arguments, "--cache", tmp_path / "remote")
@@ -84,6 +85,7 @@ def test_a_build_gives_the_bytes_of_a_local_one_though_a_worker_is_killed(ray, s
     assert contents(tmp_path / "remote") == contents(tmp_path / "local")
 
 
+@pytest.mark.slow
 def test_tuning_loses_nothing_when_a_worker_is_killed(ray, spec, device, target, cache, tmp_path):
     (tmp_path / "kernel-killed").touch()
     place = ("--target", "cpu") if device == "cpu" else ("--gpu", torch.cuda.get_device_name())
@@ -94,6 +96,7 @@ def test_tuning_loses_nothing_when_a_worker_is_killed(ray, spec, device, target,
     assert build(tmp_path / "local", spec, target=target)["release"] == cli_json("ls", "--cache", cache)["release"]
 
 
+@pytest.mark.slow
 def test_a_worker_has_its_gpu_to_itself_and_a_node_with_other_tools_is_refused(ray, tmp_path):
     program = """
         import os, sys

@@ -73,6 +73,7 @@ def test_the_built_in_specs_have_current_h100_records(cache):
     assert {(choice.tuned_on, choice.stale) for choice in choices} == {("NVIDIA H100 80GB HBM3", False)}
 
 
+@pytest.mark.slow
 def test_each_op_and_each_family_on_each_gpu_compiles_and_needs_few_libraries(cache, tmp_path):
     """Every op is built for sm_90a, and the ops of a family share out the other GPUs. `make cross` does all pairs."""
     others = [name for name in TARGETS if name not in ("sm_90a", "cpu")]

@@ -41,6 +41,7 @@ def uncompiled_spec(cache):
     return write_spec(cache.parent, "uncompiled", add_entry(7, dtype="[float16, bfloat16]"))
 
 
+@pytest.mark.slow
 def test_builds_killed_at_fifty_points_lose_nothing(seeded, faults):
     began = time.monotonic()
     finish(start_build(seeded, add_spec(seeded, 101)))
