@@ -64,6 +64,7 @@ def guarded(tensor):
     return flat[GUARD:-GUARD].view(tensor.shape).copy_(tensor), flat
 
 
+@pytest.mark.slow
 @every_op
 def test_every_config_is_right_and_keeps_within_its_tensors(op, device, target, cache):
     declared, chip = known_ops()[op], TARGETS[target]

@@ -42,6 +42,7 @@ def measured(*arguments):
     return [point["measured"] for point in cli_json(*arguments)["points"]]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_and_repeats_nothing(hooked, cache):
     spec, order = hooked
     tune, reached = ("tune", spec, "--target", "cpu", "--cache", cache), order.with_name("reached")
