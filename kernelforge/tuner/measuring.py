@@ -42,7 +42,10 @@ class Measurement:
         self._trials = Trials(self._op, native, {kernel: index for index, kernel in enumerate(kernels)})
         flops, traffic = _SPEEDS[self._device.torch.type]
         seconds = self._op.flops(job.key) / flops + self._op.bytes_moved(job.key) / traffic
-        self._timeout = job.timeout or round(_PATIENCE + _SLOWNESS * seconds)
+        default_timeout = round(_PATIENCE + _SLOWNESS * seconds)
+        self._run_timeout = job.timeout or default_timeout
+        # Checking results takes torch's time, not the config's, so a short timeout does not apply to it.
+        self._check_timeout = max(self._run_timeout, default_timeout)
         self._soak = max(int(_SOAK_SECONDS / max(seconds, _SOAK_SECONDS / _MOST_RUNS)), _FEWEST_RUNS)
         self._errors, self._rejected = dict.fromkeys(job.configs, 0.0), dict[Config, str]()
 
@@ -61,9 +64,9 @@ class Measurement:
         return Measured(timings, self._rejected)
 
     @contextlib.contextmanager
-    def _running(self, config: Config, key: Key) -> Iterator[None]:
+    def _running(self, config: Config, key: Key, timeout: float) -> Iterator[None]:
         """Whatever ends the process within this is blamed on the config."""
-        with watched((config, key), self._timeout):
+        with watched((config, key), timeout):
             try:
                 yield
                 if self._job.target.is_cuda:
@@ -86,10 +89,10 @@ class Measurement:
 
         def run(*tensors: Sequence[torch.Tensor]) -> None:
             # The time limit is for each run.
-            with self._running(config, key):
+            with self._running(config, key, self._run_timeout):
                 launch(*tensors)
 
-        with self._running(config, key):
+        with self._running(config, key, self._check_timeout):
             try:
                 error = case.check(run, repeats)
                 self._errors[config] = max(self._errors[config], error)
@@ -111,13 +114,13 @@ class Measurement:
 
         def sampler(config: Config) -> Sample:
             launch = self._launcher(key, config)
-            with self._running(config, key):
+            with self._running(config, key, self._run_timeout):
                 take = stopwatch.sampler(lambda index: launch(*sets[index]))
 
             def sample() -> float:
                 for tensor, values in zip(written, initial, strict=True):
                     tensor.copy_(values)
-                with self._running(config, key):
+                with self._running(config, key, self._run_timeout):
                     return take()
 
             return sample

@@ -1,5 +1,7 @@
 """A plugin that is broken on purpose: each bad config is recorded with its reason, and the others are measured."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -76,3 +78,30 @@ def test_a_compiler_that_hangs_loses_only_its_config(cache, tmp_path, monkeypatc
     assert [each["reason"] for each in point["rejected"]] == [
         "it does not compile: the compiler did not finish within 8 s"
     ]
+
+
+SLOW_TO_COMPARE = """
+import functools, time, torch
+
+pause = functools.cache(time.sleep)
+
+
+class SlowToCompare(torch.Tensor):
+    def norm(self):
+        pause(3)
+        return super().norm()
+
+
+REFERENCES = {"broken": Reference(lambda x, total: broken(x, total).as_subclass(SlowToCompare), inputs)}
+"""
+
+
+@pytest.mark.slow
+def test_a_slow_comparison_is_not_taken_for_a_config_that_hangs(cache, tmp_path):
+    plugin = shutil.copytree(PLUGINS / "broken", tmp_path / "plugin")
+    with (plugin / "reference.py").open("a") as reference:
+        reference.write(SLOW_TO_COMPARE)
+    spec = spec_of(tmp_path, ", strategies: [right, one_wrong]", plugin)
+    point, _ = cli_json("tune", spec, "--timeout", 2, "--target", "cpu", "--cache", cache)["points"]
+    (rejected,) = point["rejected"]
+    assert REASONS["one_wrong"] in rejected["reason"]
