@@ -99,8 +99,7 @@ def slug(gpu: str) -> str:
 
 def read_records(root: Path, op: str) -> list[Record]:
     """An op's records on every GPU model."""
-    folders = sorted(path for path in root.glob("*") if path.is_dir())
-    return [record for folder in folders for record in read_folder(folder, op)]
+    return [record for folder in _entries(root) for record in read_folder(folder, op)]
 
 
 def write_records(root: Path, records: Iterable[Record]) -> list[Record]:
@@ -187,12 +186,21 @@ def decode(where: object, data: bytes) -> list[Record]:
         raise files.damaged(where, "it is not a file of tuning records") from None
 
 
+def _entries(folder: Path) -> list[Path]:
+    """Unlike a glob, this fails on a folder that cannot be read, so that its records are not silently left out."""
+    # Only root may read the lost+found at the top of a volume.
+    return sorted(folder / name for name in files.names_in(folder) if name != "lost+found")
+
+
 def record_files(root: Path, depth: int = 2) -> list[Path]:
-    return sorted(path for path in root.glob("/".join("*" * depth)) if _FILE.fullmatch(path.name))
+    paths = [root]
+    for _ in range(depth):
+        paths = [entry for folder in paths for entry in _entries(folder)]
+    return [path for path in paths if _FILE.fullmatch(path.name)]
 
 
 def _files(folder: Path, op: str) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if (found := _FILE.fullmatch(path.name)) and found[1] == op)
+    return [path for path in _entries(folder) if (found := _FILE.fullmatch(path.name)) and found[1] == op]
 
 
 def read_folder(folder: Path, op: str) -> list[Record]:

@@ -48,7 +48,7 @@ def verify(cache: Cache) -> Findings:
             _attempt(problems, files.read_sealed, path)
         elif os.path.isdir(cache.path / "objects"):
             notes.append(f"{path} is missing; no server needs it, and a build that does makes it again")
-    for path in tuning.record_files(cache.tuning):
+    for path in _attempt(problems, tuning.record_files, cache.tuning) or ():
         _attempt(problems, tuning.read_file, path)
 
     checked = {library.checksum for library in libraries}
