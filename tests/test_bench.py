@@ -10,6 +10,7 @@ from kernelforge.ops.rope.reference import REFERENCES as ROPES
 from tests.helpers import add_entry, cli, cli_json, write_spec
 
 
+@pytest.mark.slow
 def test_bench_shows_strategies_and_torch_and_names_an_absent_peer(target, cache, tmp_path, monkeypatch):
     absent = Peer("rival", "a_module_that_is_not_installed", lambda: None)
     monkeypatch.setitem(REFERENCES, "add", REFERENCES["add"]._replace(peers=(absent,)))
@@ -57,6 +58,7 @@ class Page(html.parser.HTMLParser):
         self.texts.append(data.strip())
 
 
+@pytest.mark.slow
 def test_the_report_is_one_page_with_the_figures_of_the_run(target, cache, tmp_path, monkeypatch):
     markup = "<script>$x_{$</script>"
     monkeypatch.setitem(REFERENCES, "add", REFERENCES["add"]._replace(peers=(Peer(markup, "absent", lambda: None),)))

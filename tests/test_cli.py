@@ -53,6 +53,7 @@ def test_a_cache_that_cannot_be_written_exits_with_1():
     assert "cannot write" in cli("build", "add", "--target", "cpu", "--cache", f"{__file__}/cache", status=1).stderr
 
 
+@pytest.mark.slow
 def test_the_target_is_the_flags_then_the_specs_then_the_gpus_then_cpu(cache, tmp_path, monkeypatch):
     def targets(*arguments):
         return [item["target"] for item in cli_json("build", spec, *arguments, "--cache", cache)["specs"]]
@@ -67,6 +68,7 @@ def test_the_target_is_the_flags_then_the_specs_then_the_gpus_then_cpu(cache, tm
     assert targets("--target", "sm_90a") == ["sm_90a"]
 
 
+@pytest.mark.slow
 def test_build_says_which_records_it_used(cache, tmp_path):
     spec = write_spec(tmp_path, "model", add_entry([4096, 8], "1..16", "float16"))
     result = cli("build", spec, "--target", "sm_90a", "--gpu", "H800", "--cache", cache)

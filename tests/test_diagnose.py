@@ -81,6 +81,7 @@ def test_explain_names_the_source_that_was_edited(seeded, tmp_path, file, additi
     assert python(program, *arguments, cwd=tmp_path, PYTHONHASHSEED=7).splitlines() == output
 
 
+@pytest.mark.slow
 def test_doctor_says_what_it_found_and_what_does_not_fit(seeded, cache, monkeypatch):
     monkeypatch.setattr(diagnosing, "trial_build", functools.cache(diagnosing.trial_build))
 
@@ -122,6 +123,7 @@ def test_doctor_finds_the_gpu_and_its_driver(cache_for, target):
     assert (found["gpu"].endswith(f"target {target}"), found["driver"].startswith("CUDA 1")) == (True, True)
 
 
+@pytest.mark.slow
 def test_numerics_runs_every_kernel_of_every_op(cache_for, target):
     ran = cli_json("verify", "--numerics", "--target", target, "--cache", cache_for(target))["numerics"]
     libraries = Cache(cache_for(target)).current().libraries

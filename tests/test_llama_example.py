@@ -42,6 +42,7 @@ def test_smollm2_gives_the_same_greedy_tokens_with_no_misses(cache, capsys, monk
     assert capsys.readouterr().out.endswith(f"with {2 * 30 * 32} misses.\n")
 
 
+@pytest.mark.slow
 def test_a_batch_with_scaled_rope_and_biases_matches_eager_and_compiled(device, target, cache, tmp_path):
     scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8}
     config = transformers.LlamaConfig(

@@ -30,6 +30,7 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_a_new_op_is_tuned_benchmarked_shipped_and_served_without_its_code(device, target, cache, tmp_path):
     (folder := tmp_path / 'it\'s "é"').mkdir()
     plugin, spec = new(folder)
@@ -62,6 +63,7 @@ def test_a_new_op_is_tuned_benchmarked_shipped_and_served_without_its_code(devic
         kernels.axpy(a[:, :8], a[:, :8])
 
 
+@pytest.mark.slow
 def test_the_tutorial_is_short_and_right(device, target, cache, tmp_path):
     plugin = ROOT / "examples" / "add_rms_norm"
     assert sum(len(path.read_text().splitlines()) for path in [*plugin.glob("*.py"), plugin.with_suffix(".yaml")]) < 100
@@ -77,12 +79,14 @@ def test_the_tutorial_is_short_and_right(device, target, cache, tmp_path):
     assert compare("y", y, torch.nn.functional.rms_norm(exact, [4096], x[0].double(), eps=0.5)) <= 1
 
 
+@pytest.mark.slow
 def test_the_tutorial_and_the_template_compile_for_gpus(cache, tmp_path):
     entry = "op: add_rms_norm, dtypes: float16, shapes: {rows: 1..9, cols: 4096}"
     norm = write_spec(tmp_path, "norm", entry, plugin=ROOT / "examples" / "add_rms_norm")
     assert build(cache, norm, new(tmp_path)[1], target="sm_90a")["compiled"] == 2
 
 
+@pytest.mark.slow
 def test_bfloat16_on_cpu_is_right_however_a_kernel_spells_it(cache, tmp_path):
     spec = write_spec(tmp_path, "s", "op: narrow, dtypes: bfloat16, shapes: {rows: 4, cols: 32}", plugin="narrow")
     (point,) = cli_json("tune", spec, "--target", "cpu", "--cache", cache)["points"]

@@ -38,6 +38,7 @@ def write_log(path, *lines):
     return path
 
 
+@pytest.mark.slow
 def test_serve_with_fallback_suggest_build_and_serve_with_no_misses(device, cache, tmp_path):
     def serve(kernels):
         for op in {known_ops()[op].package: op for op in OPS}.values():
@@ -177,6 +178,7 @@ def full_log(path, line_at):
     return count
 
 
+@pytest.mark.slow
 def test_a_full_log_of_distinct_widths_gives_a_spec_within_the_limits_and_counts_the_rest(tmp_path):
     count = full_log(tmp_path / "log", lambda n: line("silu_and_mul", rows=1, cols=n))
     result = cli("suggest", tmp_path / "log")

@@ -22,6 +22,7 @@ def libraries(cache):
     return {library.filename: Cache(cache).read_library(library) for library in Cache(cache).current().libraries}
 
 
+@pytest.mark.slow
 def test_a_build_with_nothing_to_do_imports_neither_tilelang_nor_torch(cache, tmp_path):
     spec = write_spec(tmp_path, "model", add_entry(), GLA)
     first = build(cache, spec)
@@ -95,6 +96,7 @@ def test_each_op_and_each_family_on_each_gpu_compiles_and_needs_few_libraries(ca
         assert needed <= {"libc", "libdl", "libpthread", "libtvm_ffi"}
 
 
+@pytest.mark.slow
 def test_cpu_needs_no_nvcc_and_keeps_other_targets(cache, tmp_path, monkeypatch):
     def missing():
         raise BuildError("no nvcc here")

@@ -45,6 +45,7 @@ def test_a_cxx_that_cannot_run_is_named(seeded, monkeypatch, value, problem):
     assert stderr.startswith("error: CXX ") and problem in stderr
 
 
+@pytest.mark.slow
 def test_doctor_finds_a_host_compiler_that_nvcc_refuses(cache, tmp_path):
     process = start("doctor", "--json", "--cache", cache, CUDAHOSTCXX=too_new(tmp_path))
     document = json.loads(process.communicate(timeout=300)[0])
@@ -68,6 +69,7 @@ def test_a_compiler_that_adds_its_prefix_to_every_link_leaves_no_trace(seeded, t
     assert len(releases) == 1 and serves(seeded, 8)
 
 
+@pytest.mark.slow
 def test_a_compiler_that_is_killed_runs_again_with_fewer_jobs(seeded, tmp_path):
     """This one is killed twice, as nvcc reports of its cicc, and from then on never or always."""
     killed = "echo \"nvcc error   : 'cicc' died due to signal 9 (Kill signal)\" >&2; exit 9"

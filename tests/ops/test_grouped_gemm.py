@@ -127,6 +127,7 @@ def test_tuning_inputs_are_uneven_and_count_only_the_weights_that_are_read():
     assert next(even.sets)[2].tolist() == [4, 8, 12]
 
 
+@pytest.mark.slow
 def test_tune_and_bench_take_layouts_and_workloads(target, cache, tmp_path):
     entry = "op: grouped_gemm, dtypes: bfloat16, options: {layout: tt}, shapes: {rows: 64, groups: 2, n: 32, k: 16}"
     common = (write_spec(tmp_path, "model", entry), "--target", target, "--cache", cache)

@@ -204,6 +204,7 @@ def test_rotary_embedding_names_a_size_that_cannot_work(kernels, device, head_si
         kernels.rotary_embedding(positions, query, None, head_size, halves(device, 2, rotary_dim), True)
 
 
+@pytest.mark.slow
 def test_the_line_that_a_miss_gives_serves_both_tables_and_a_call_without_a_key(cache, tmp_path):
     build(cache, write_spec(tmp_path, "other", "op: rope, dtypes: float32, shapes: {seq_len: 1, head_dim: 2}"))
     positions, query, table = torch.arange(3), halves("cpu", 3, 2, 8), kernelforge.rope_table(3, 4)

@@ -178,6 +178,7 @@ def test_out_is_written_and_returned_and_may_be_an_input(fresh, device, op):
         assert_right(op, out, before)
 
 
+@pytest.mark.slow
 def test_two_caches_serve_one_graph_and_keep_their_own_misses(cache, tmp_path):
     for cols in (8, 16):
         build(cache / str(cols), write_spec(tmp_path, "model", add_entry(cols)))

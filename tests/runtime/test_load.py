@@ -118,6 +118,7 @@ def test_a_cache_for_another_device_says_what_was_built_and_what_was_found(cache
         kernels.preload("cuda:0")
 
 
+@pytest.mark.slow
 def test_an_op_that_was_built_for_other_targets_alone_names_them(cache, tmp_path):
     build(cache, write_spec(tmp_path, "gpu", add_entry()), target="sm_90a")
     build(cache, write_spec(tmp_path, "laptop", add_entry().replace("add", "sub")))
@@ -157,6 +158,7 @@ def test_threads_share_a_release_from_its_first_call(device, target, cache_for):
         assert all(pool.map(work, range(1, 33)))
 
 
+@pytest.mark.slow
 def test_a_fork_while_other_threads_miss_leaves_the_child_able_to_call(cache_for, tmp_path):
     program = """
         import os, signal, sys, threading, warnings, torch, kernelforge
@@ -235,6 +237,7 @@ def test_an_amd_gpu_is_never_taken_for_nvidias(cache, tmp_path, monkeypatch):
         assert torch.equal(kernelforge.load(cache, on_miss="fallback").add(a, a), a + a)
 
 
+@pytest.mark.slow
 def test_a_python_without_memfd_create_serves_and_a_lack_of_descriptors_is_named(seeded):
     program = """
         import os, resource, sys, torch, kernelforge

@@ -52,6 +52,7 @@ def test_a_miss_that_raises_is_logged_at_the_path_that_load_was_given(cache_for,
     assert logged(log) == [65]
 
 
+@pytest.mark.slow
 def test_eight_processes_write_whole_lines_and_lose_no_key(log):
     program = """
         import os, sys, warnings, torch, kernelforge

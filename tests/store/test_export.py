@@ -23,6 +23,7 @@ WITHOUT_THE_COMPILER = """
 """
 
 
+@pytest.mark.slow
 def test_a_moved_read_only_bundle_serves_a_user_with_no_home_and_no_compiler(device, target, cache, tmp_path):
     release = build(cache, write_spec(tmp_path, "model", add_entry()), target=target)["release"]
     cli("export", tmp_path / "bundle", "--cache", cache)
@@ -50,6 +51,7 @@ def test_a_moved_read_only_bundle_serves_a_user_with_no_home_and_no_compiler(dev
         assert contents(moved) == before
 
 
+@pytest.mark.slow
 def test_pip_installs_a_wheel_whose_package_loads_it(device, target, cache, tmp_path):
     release = build(cache, write_spec(tmp_path, "model", add_entry()), target=target)["release"]
     wheel = Path(cli_json("export", tmp_path / "dist", "--wheel", "Model-Kernels", "--cache", cache)["path"])
@@ -73,6 +75,7 @@ def test_pip_installs_a_wheel_whose_package_loads_it(device, target, cache, tmp_
     assert "gave right results" in lines[2]
 
 
+@pytest.mark.slow
 def test_export_takes_a_release_or_some_targets(seeded, tmp_path):
     first = Cache(seeded).current().id
     build(seeded, add_spec(seeded, 100), target="sm_90a")
@@ -114,6 +117,7 @@ def test_a_bad_name_or_version_is_refused(seeded, tmp_path, flags, problem):
     assert problem in cli("export", tmp_path / "dist", *flags, "--cache", seeded, status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("needs", "problem"),
     [

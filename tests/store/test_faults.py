@@ -70,6 +70,7 @@ def test_builds_killed_at_fifty_points_lose_nothing(seeded, faults):
     assert build(seeded, *specs)["release"] == clean["release"]
 
 
+@pytest.mark.slow
 def test_eight_builders_and_a_collector_with_no_locks_all_end_up_served(seeded, faults):
     builders = [start_build(seeded, add_spec(seeded, cols), **faults(seeded)) for cols in range(1, 9)]
     while any(builder.poll() is None for builder in builders):
@@ -100,6 +101,7 @@ def wrapped_compiler(folder, on_kernels):
     return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["importing", "compiling"])
 def test_ctrl_c_stops_a_build_and_all_its_processes(seeded, tmp_path, temporary, stage):
     marker = tmp_path / "compiling"
@@ -118,6 +120,7 @@ def test_ctrl_c_stops_a_build_and_all_its_processes(seeded, tmp_path, temporary,
     cli("verify", "--cache", seeded)
 
 
+@pytest.mark.slow
 def test_a_compiler_error_shows_the_variant_and_the_log(seeded, tmp_path):
     release, spec = kernelforge.load(seeded).release, write_spec(tmp_path, "new", add_entry(dtype="float16"))
     path = wrapped_compiler(tmp_path, "echo 'the back end gave up' >&2; exit 4")
@@ -129,6 +132,7 @@ def test_a_compiler_error_shows_the_variant_and_the_log(seeded, tmp_path):
     assert kernelforge.load(seeded).release == release
 
 
+@pytest.mark.slow
 def test_a_reader_sees_only_whole_releases_while_others_publish_and_collect(seeded):
     program = """if True:
         import os, sys, torch, kernelforge

@@ -56,6 +56,7 @@ def test_load_raises_and_with_fallback_warns_and_serves(nowhere):
         assert torch.equal(kernels.add(*torch.ones(2, 3, 8)), torch.full((3, 8), 2.0))
 
 
+@pytest.mark.slow
 def test_a_build_into_a_named_cache_compiles(cache, tmp_path):
     # Every Python process of the build reads this as it starts.
     (tmp_path / "sitecustomize.py").write_text("import pwd\npwd.getpwuid = lambda uid: {}[uid]\n")

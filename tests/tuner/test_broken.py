@@ -68,6 +68,7 @@ def test_a_rejected_config_is_never_built_and_never_measured_twice(tuned, target
     assert read_records(tuned / "tuning", "broken") == before
 
 
+@pytest.mark.slow
 def test_a_compiler_that_hangs_loses_only_its_config(cache, tmp_path, monkeypatch):
     (plugin := tmp_path / "plugin").mkdir()
     for source in (PLUGINS / "broken").glob("*.py"):

@@ -63,6 +63,7 @@ def test_an_interrupted_run_resumes_and_repeats_nothing(hooked, cache):
     assert measured(*tune, "--force") == [True] * 4
 
 
+@pytest.mark.slow
 def test_a_budget_stops_even_a_measurement_and_builds_what_there_is(hooked, cache):
     spec, order = hooked
     tune = ("tune", spec, "--target", "cpu", "--cache", cache)
@@ -77,6 +78,7 @@ def test_a_budget_stops_even_a_measurement_and_builds_what_there_is(hooked, cach
         assert "--budget" in cli(*tune, "--budget", bad, status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_killed_worker_rejects_nothing_and_new_configs_or_a_new_reference_are_measured(hooked, cache):
     spec, order = hooked
     tune = ("tune", spec, "--target", "cpu", "--cache", cache)
@@ -92,6 +94,7 @@ def test_a_killed_worker_rejects_nothing_and_new_configs_or_a_new_reference_are_
     assert measured(*tune) == [True] * 4
 
 
+@pytest.mark.slow
 def test_measuring_begins_while_other_families_compile(cache, tmp_path):
     """The second family's kernel is not lowered until the first has a record."""
     cli("new", tmp_path / "axpy")
@@ -106,6 +109,7 @@ def test_measuring_begins_while_other_families_compile(cache, tmp_path):
     assert measured("tune", spec, "-j", 2, "--budget", 120, "--target", "cpu", "--cache", cache) == [True, True]
 
 
+@pytest.mark.slow
 def test_candidates_are_tuned_where_there_is_no_compiler_and_the_records_come_back(target, cache, tmp_path):
     spec, host = write_spec(tmp_path, "model", add_entry(rows="1..2")), tmp_path / "host"
     cli("build", spec, "--candidates", "--target", target, "--cache", cache)

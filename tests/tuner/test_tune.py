@@ -43,6 +43,7 @@ def test_tune_records_winners_builds_them_and_repeats_nothing(device, target, ca
     assert all(point["measured"] for point in cli_json(*tune, "--force")["points"])
 
 
+@pytest.mark.slow
 def test_a_config_that_is_wrong_at_either_end_is_rejected(device, target, cache, tmp_path):
     """One skips a row in 1,000. The other is right at the tuning point, and wrong at the bucket's low end."""
     spec = write_spec(tmp_path, "model", twice("[right, skips_a_row, wrong_on_odd_rows]", "3..2000"), plugin="samples")
@@ -72,6 +73,7 @@ def test_a_point_too_large_for_the_device_is_named(target, cache, tmp_path, comm
     assert f"rows={2**30} cols={2**20} and its float64 reference do not fit" in stderr
 
 
+@pytest.mark.slow
 def test_a_point_too_large_leaves_the_others_measured(cache, tmp_path):
     spec = write_spec(tmp_path, "model", add_entry(1024, f"1..{2**40}") + ", tune_at: {rows: 1}")
     assert "do not fit" in cli("tune", spec, "--target", "cpu", "--cache", cache, status=1).stderr
