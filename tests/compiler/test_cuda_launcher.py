@@ -184,6 +184,15 @@ def test_a_launch_stays_in_any_context_that_the_caller_has_on_the_device(call, d
     assert driver.library.get_context() == 700
 
 
+def test_a_function_is_kept_for_the_primary_context_and_launched_only_there(call, driver):
+    contexts = [700, 100, 800, 100, 700]
+    for context in contexts:
+        driver.library.set_context(context)
+        assert call("add", *halves(1)) is None
+    assert [(each["context"], each["is_function"]) for each in driver.launches] == [(c, c == 100) for c in contexts]
+    assert [each["context"] for each in driver.calls("cuKernelGetFunction")] == [700, 100]
+
+
 def test_only_the_kernel_that_needs_too_much_shared_memory_is_unavailable(built, call, driver, monkeypatch):
     driver.set("shared_limit", 99 * 1024)
     assert driver.attach(built[1]["grouped_gemm"]).preload(0) is None
@@ -265,9 +274,10 @@ def raise_for(built, failure):
     Dispatcher(known_ops()["add"].signature, built[0], {}, Misses()).fail(failure, {"a": a, "b": b}, [y])
 
 
-@pytest.mark.parametrize(
-    "function", ["cuInit", "cuDevicePrimaryCtxRetain", "cuLibraryLoadData", "cuLibraryGetKernel", "cuLaunchKernelEx"]
-)
+LOADING = ["cuInit", "cuDevicePrimaryCtxRetain", "cuLibraryLoadData", "cuLibraryGetKernel", "cuKernelGetFunction"]
+
+
+@pytest.mark.parametrize("function", [*LOADING, "cuLaunchKernelEx"])
 def test_a_driver_failure_is_named_and_the_next_call_recovers(built, call, driver, function):
     driver.fail(function)
     with pytest.raises(LaunchError, match=f"add: {function} failed with CUDA_ERROR_OUT_OF_MEMORY"):

@@ -64,7 +64,15 @@ CUresult cuLibraryLoadData(CUlibrary *out, const void *image, CUjit_option *jit,
 }
 
 CUresult cuLibraryGetKernel(CUkernel *out, CUlibrary library, const char *name) { BEGIN; *out = (CUkernel)name; END; }
-CUresult cuKernelGetFunction(CUfunction *out, CUkernel kernel) { BEGIN; *out = (CUfunction)kernel; END; }
+
+/* A kernel is the address of its name. A function is that, with its context in the bits that no address uses. */
+enum { CONTEXT_SHIFT = 48 };
+
+CUresult cuKernelGetFunction(CUfunction *out, CUkernel kernel) {
+  BEGIN;
+  *out = (CUfunction)((long)kernel | (long)contexts[depth] << CONTEXT_SHIFT);
+  END;
+}
 
 CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice device) {
   if (value > shared_limit) return CUDA_ERROR_INVALID_VALUE;
@@ -89,9 +97,13 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **arguments, void **extra) {
+  long owner = (long)function >> CONTEXT_SHIFT;
+  const char *name = (char *)((long)function - (owner << CONTEXT_SHIFT));
+  if (owner && owner != (long)contexts[depth]) return CUDA_ERROR_INVALID_HANDLE;
   BEGIN;
+  note(", \"is_function\": %d", owner != 0);
   unsigned grid[] = {c->gridDimX, c->gridDimY, c->gridDimZ}, block[] = {c->blockDimX, c->blockDimY, c->blockDimZ};
-  note(", \"kernel\": \"%s\", \"stream\": %ld, \"shared\": %u", (char *)function, (long)c->hStream, c->sharedMemBytes);
+  note(", \"kernel\": \"%s\", \"stream\": %ld, \"shared\": %u", name, (long)c->hStream, c->sharedMemBytes);
   LIST("grid", grid, 3);
   LIST("block", block, 3);
   for (const CUlaunchAttribute *a = c->attrs; a < c->attrs + c->numAttrs; a++) {

@@ -12,10 +12,16 @@
 
 enum { MAX_DEVICES = 64 };
 
+/* The driver's handles for one kernel on one device. Both are set once the kernel's attributes are. */
+typedef struct {
+  void *_Atomic anywhere;   /* a CUkernel, which the driver looks up in the context at each launch */
+  void *_Atomic in_primary; /* the CUfunction that it would find in the primary context */
+} kernel_handles;
+
 typedef struct kf_gpu {
   int device, multiprocessors, shared_limit;
   void *primary_context;
-  void *_Atomic kernels[]; /* each is set once its attributes are, on this device */
+  kernel_handles kernels[];
 } kf_gpu;
 
 /* Loading takes this lock. What it loads is published atomically and never freed, so a launch takes none. */
@@ -67,7 +73,7 @@ static bool open_gpu(kf_call *call) {
       !DRIVER(cuDevicePrimaryCtxRetain, &found.primary_context, found.device))
     return false;
   if (!libraries) libraries = calloc(kf_tables.object_count, sizeof(void *));
-  kf_gpu *gpu = libraries ? calloc(1, sizeof *gpu + kf_tables.kernel_count * sizeof(void *)) : NULL;
+  kf_gpu *gpu = libraries ? calloc(1, sizeof *gpu + kf_tables.kernel_count * sizeof *gpu->kernels) : NULL;
   if (!gpu) return kf_fail(call, "launch the host is out of memory");
   *gpu = found;
   gpus[call->device] = gpu;
@@ -92,7 +98,7 @@ bool kf_open_device(kf_call *call) {
 }
 
 static bool load_kernel(kf_call *call) {
-  if (call->gpu->kernels[call->kernel]) return true;
+  if (call->gpu->kernels[call->kernel].anywhere) return true;
   const kf_kernel *kernel = &kf_tables.kernels[call->kernel];
   void *library = libraries[kernel->object], *loaded;
   if (!library && !DRIVER(cuLibraryLoadData, &library, kf_tables.objects[kernel->object], NULL, NULL, 0, NULL, NULL, 0))
@@ -103,8 +109,24 @@ static bool load_kernel(kf_call *call) {
   if (shared_bytes &&
       !DRIVER(cuKernelSetAttribute, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared_bytes, loaded, call->gpu->device))
     return false;
-  call->gpu->kernels[call->kernel] = loaded;
+  call->gpu->kernels[call->kernel].anywhere = loaded;
   return true;
+}
+
+/* Puts the kernel in the current context, which the driver would otherwise leave to the first launch there. */
+static bool load_in_context(kf_call *call) {
+  kernel_handles *handles = &call->gpu->kernels[call->kernel];
+  void *function;
+  if (!load_kernel(call) || !DRIVER(cuKernelGetFunction, &function, handles->anywhere)) return false;
+  if (call->in_primary_context) handles->in_primary = function;
+  return true;
+}
+
+/* What to launch, or NULL before it is loaded. Any context but the primary one may be destroyed, so no function of
+   those is kept. */
+static void *handle_of(const kf_call *call) {
+  kernel_handles *handles = &call->gpu->kernels[call->kernel];
+  return call->in_primary_context ? handles->in_primary : handles->anywhere;
 }
 
 /* Runs `work` in the caller's context, since the default stream is another stream in each context. Only a thread that
@@ -113,28 +135,25 @@ static bool on_device(kf_call *call, bool (*work)(kf_call *)) {
   void *current;
   int device;
   if (!DRIVER(cuCtxGetCurrent, &current)) return false;
-  if (current == call->gpu->primary_context) return work(call);
+  call->in_primary_context = current == call->gpu->primary_context;
+  if (call->in_primary_context) return work(call);
   if (current && !DRIVER(cuCtxGetDevice, &device)) return false;
   if (current && device == call->gpu->device) return work(call);
   if (!DRIVER(cuCtxPushCurrent_v2, call->gpu->primary_context)) return false;
+  call->in_primary_context = true;
   bool done = work(call);
   int status = driver.cuCtxPopCurrent_v2(&current);
   return done && succeeded(call, "cuCtxPopCurrent", status);
 }
 
 static bool load_all(kf_call *call) {
-  for (call->kernel = 0; call->kernel < kf_tables.kernel_count; call->kernel++) {
-    if (!kf_fits_device(call, &kf_tables.kernels[call->kernel])) continue;
-    /* The driver would otherwise wait for the first launch to put a kernel in the context. */
-    void *function;
-    if (!while_locked(call, load_kernel) || !DRIVER(cuKernelGetFunction, &function, call->gpu->kernels[call->kernel]))
-      return false;
-  }
+  for (call->kernel = 0; call->kernel < kf_tables.kernel_count; call->kernel++)
+    if (kf_fits_device(call, &kf_tables.kernels[call->kernel]) && !while_locked(call, load_in_context)) return false;
   return true;
 }
 
 static bool load_and_run(kf_call *call) {
-  if (!call->gpu->kernels[call->kernel] && !while_locked(call, load_kernel)) return false;
+  if (!handle_of(call) && !while_locked(call, load_in_context)) return false;
   return kf_tables.kernels[call->kernel].run(call);
 }
 
@@ -163,5 +182,5 @@ bool kf_launch(kf_call *call, const kf_geometry *geometry, void **arguments) {
         (launch_attribute){LAUNCH_CLUSTER_DIMENSION, {.cluster = {cluster[0], cluster[1], cluster[2]}}};
   if (call->pdl && kernel->waits)
     attributes[config.attribute_count++] = (launch_attribute){LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, {.allowed = 1}};
-  return DRIVER(cuLaunchKernelEx, &config, call->gpu->kernels[call->kernel], arguments, NULL);
+  return DRIVER(cuLaunchKernelEx, &config, handle_of(call), arguments, NULL);
 }

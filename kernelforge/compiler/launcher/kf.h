@@ -39,6 +39,7 @@ typedef struct {
   bool pdl;
   int kernel;
   struct kf_gpu *gpu;
+  bool in_primary_context;
   /* A word for the kind of failure, then its details. */
   char failure[KF_FAILURE_BYTES];
 } kf_call;
