@@ -12,8 +12,10 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesse
 
 install: $(VENV)/installed
 
+# The pip that comes with Python may be years old, and take twice as long to resolve these packages.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --upgrade pip
 	$(INSTALL) $(TORCH)
 	$(INSTALL) --editable '.[compiler,ray,s3,dev]'
 	touch $@
