@@ -1,5 +1,4 @@
 import functools
-import os
 import shutil
 import subprocess
 
@@ -38,14 +37,16 @@ def target(device):
 
 
 @pytest.fixture(scope="session")
-def cache_for(tmp_path_factory):
-    """A cache of the test specs for one target. Tests share it, so they must leave its release alone."""
+def cache_for(pytestconfig):
+    """A cache of the test specs for one target. Tests share it, so they must leave its release alone.
+
+    It is kept for the next run, which builds only what has changed. `pytest --cache-clear` starts from nothing.
+    """
 
     @functools.cache
     def built(target):
-        # Parallel workers have their folders side by side. The first builds, and the others find nothing to do.
-        own = tmp_path_factory.getbasetemp()
-        path = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / f"shared-{target}"
+        path = pytestconfig.cache.mkdir("kernels") / target
+        # Of parallel workers, the first builds, and the others find nothing to do.
         with filelock.FileLock(path.with_suffix(".lock")):
             build(path, SPECS, target=target)
         return path

@@ -54,7 +54,8 @@ def test_a_spec_replaces_what_it_gave_and_keeps_what_others_gave(cache, tmp_path
     assert "dropped from spec one on cpu: add float32 rows=1..8 cols=16" in text
 
 
-@pytest.mark.parametrize("chip", ["cpu", pytest.param("sm_90a", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["cpu", "sm_90a"])
 def test_order_folder_and_jobs_do_not_change_the_bytes(tmp_path, chip):
     one, two = write_spec(tmp_path, "one", add_entry(dtype="float16"), GLA), write_spec(tmp_path, "two", add_entry(16))
     cold, incremental = tmp_path / "cold", tmp_path / 'it\'s "é" $HOME' / "incremental"

@@ -171,7 +171,7 @@ def check_seed(kernels, device, seed):
         assert_as_eager(kernels, device, steps, tokens=tokens, dynamic=dynamic, mode=mode)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 8))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
 def test_any_written_tensor_gets_eagers_values(kernels, device, seed):
     check_seed(kernels, device, seed)
 

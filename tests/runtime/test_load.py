@@ -105,10 +105,17 @@ def test_a_built_in_op_that_was_not_built_is_a_miss(cache, tmp_path):
     assert not kernels.supports("no_such_op")
 
 
+@pytest.fixture(scope="module")
+def for_hopper(tmp_path_factory):
+    """A cache with `add_entry()` for sm_90a alone."""
+    folder = tmp_path_factory.mktemp("hopper")
+    build(folder, write_spec(folder, "model", add_entry()), target="sm_90a")
+    return folder
+
+
 @pytest.mark.parametrize("on_miss", ["raise", "fallback"])
-def test_a_cache_for_another_device_says_what_was_built_and_what_was_found(cache, tmp_path, monkeypatch, on_miss):
-    build(cache, write_spec(tmp_path, "model", add_entry()), target="sm_90a")
-    kernels, a = kernelforge.load(cache, on_miss=on_miss), torch.zeros(2, 8)
+def test_a_cache_for_another_device_says_what_was_built_and_what_was_found(for_hopper, monkeypatch, on_miss):
+    kernels, a = kernelforge.load(for_hopper, on_miss=on_miss), torch.zeros(2, 8)
     for action in (lambda: kernels.add(a, a), lambda: kernels.preload("cpu")):
         with pytest.raises(CacheError, match=r"built for sm_90a, but the tensors are on the cpu; .* --target cpu"):
             action()
@@ -118,9 +125,8 @@ def test_a_cache_for_another_device_says_what_was_built_and_what_was_found(cache
         kernels.preload("cuda:0")
 
 
-@pytest.mark.slow
-def test_an_op_that_was_built_for_other_targets_alone_names_them(cache, tmp_path):
-    build(cache, write_spec(tmp_path, "gpu", add_entry()), target="sm_90a")
+def test_an_op_that_was_built_for_other_targets_alone_names_them(for_hopper, cache, tmp_path):
+    shutil.copytree(for_hopper, cache)
     build(cache, write_spec(tmp_path, "laptop", add_entry().replace("add", "sub")))
     with pytest.raises(KernelMissError, match="no add kernels for cpu; it has them for sm_90a"):
         kernelforge.load(cache).add(torch.ones(2, 8), torch.ones(2, 8))
@@ -219,22 +225,21 @@ def test_a_lack_of_proc_is_named(monkeypatch, tmp_path):
         native.map_library("some", b"not mapped yet")
 
 
-def test_an_amd_gpu_is_never_taken_for_nvidias(cache, tmp_path, monkeypatch):
+def test_an_amd_gpu_is_never_taken_for_nvidias(for_hopper, monkeypatch):
     """Under ROCm, an MI200 is a cuda device of capability 9.0. Here the CPU plays that device."""
-    build(cache, write_spec(tmp_path, "model", add_entry()), target="sm_90a")
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     with pytest.raises(CacheError, match="built for ROCm, so cuda:0 is an AMD GPU"):
-        kernelforge.load(cache).preload("cuda:0")
-    kernelforge.load(cache, on_miss="fallback").preload("cuda:0")
+        kernelforge.load(for_hopper).preload("cuda:0")
+    kernelforge.load(for_hopper, on_miss="fallback").preload("cuda:0")
 
     monkeypatch.setattr(dispatch, "is_rocm", lambda device: True)
     a = torch.randn(2, 8)
     with pytest.raises(CacheError, match="ROCm"):
-        kernelforge.load(cache).add(a, a)
+        kernelforge.load(for_hopper).add(a, a)
     with pytest.warns(kernelforge.FallbackWarning, match="no kernels for ROCm, so torch serves add"):
-        assert torch.equal(kernelforge.load(cache, on_miss="fallback").add(a, a), a + a)
+        assert torch.equal(kernelforge.load(for_hopper, on_miss="fallback").add(a, a), a + a)
 
 
 @pytest.mark.slow

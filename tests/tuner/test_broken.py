@@ -10,6 +10,8 @@ from kernelforge.compiler import compiling
 from kernelforge.store.tuning import read_records
 from tests.helpers import PLUGINS, cli, cli_json, write_spec
 
+pytestmark = pytest.mark.slow
+
 REASONS = {
     "faults": {"cpu": "it crashed: Segmentation fault", "cuda": "it faulted: CUDA error"},
     "hangs": "it did not finish within 3 s",
@@ -68,7 +70,6 @@ def test_a_rejected_config_is_never_built_and_never_measured_twice(tuned, target
     assert read_records(tuned / "tuning", "broken") == before
 
 
-@pytest.mark.slow
 def test_a_compiler_that_hangs_loses_only_its_config(cache, tmp_path, monkeypatch):
     (plugin := tmp_path / "plugin").mkdir()
     for source in (PLUGINS / "broken").glob("*.py"):
@@ -97,7 +98,6 @@ REFERENCES = {"broken": Reference(lambda x, total: broken(x, total).as_subclass(
 """
 
 
-@pytest.mark.slow
 def test_a_slow_comparison_is_not_taken_for_a_config_that_hangs(cache, tmp_path):
     plugin = shutil.copytree(PLUGINS / "broken", tmp_path / "plugin")
     with (plugin / "reference.py").open("a") as reference:
