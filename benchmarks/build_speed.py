@@ -14,9 +14,9 @@ from pathlib import Path
 
 from benchmarks.common import scratch
 from kernelforge.compiler import toolchain
+from kernelforge.compiler.buckets import plan_library
 from kernelforge.compiler.build import Builder
-from kernelforge.compiler.plan import plan_library
-from kernelforge.ops.declaration import Kernel, Op
+from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.spec import read_spec
 from kernelforge.store.cache import Cache
 from kernelforge.targets import TARGETS

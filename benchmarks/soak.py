@@ -15,8 +15,8 @@ import torch
 
 import kernelforge
 from benchmarks.common import build, resident_megabytes
+from kernelforge.frontend.loader import known_ops
 from kernelforge.keys import Key
-from kernelforge.ops import known_ops
 from kernelforge.tuner.check import compare, in_float64, results
 
 THREADS, SIZES, STAGES = 8, 64, 10

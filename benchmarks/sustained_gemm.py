@@ -13,8 +13,8 @@ from collections.abc import Callable
 import torch
 
 import kernelforge
+from kernelforge.frontend.loader import known_ops
 from kernelforge.keys import Key
-from kernelforge.ops import known_ops
 from kernelforge.tuner.race import Sample, medians
 from kernelforge.tuner.timing import find_workload
 

@@ -14,7 +14,7 @@ import time
 
 from benchmarks.common import scratch
 from kernelforge.compiler.candidates import families, find_candidates
-from kernelforge.ops.plugins import Parcel
+from kernelforge.frontend.loader import Parcel
 from kernelforge.spec import find_specs
 from kernelforge.store.cache import Cache
 from kernelforge.store.tuning import read_records

@@ -11,9 +11,9 @@ from kernelforge.errors import (
     MissLogWarning,
     SpecError,
 )
-from kernelforge.rope_tables import rope_table
+from kernelforge.integrations.rope_tables import rope_table
 from kernelforge.runtime.kernels import Kernels, load
-from kernelforge.runtime.miss_log import MissedKey
+from kernelforge.runtime.misses.log import MissedKey
 
 __all__ = [
     "ArgumentError",

@@ -36,6 +36,10 @@ class Key(NamedTuple):
     def size(self, name: str) -> int:
         return dict(self.dims)[name]
 
+    def resized(self, **sizes: int) -> "Key":
+        """The same key with other sizes for some dimensions. A name that it lacks is passed over."""
+        return self._replace(dims=tuple((name, sizes.get(name, size)) for name, size in self.dims))
+
     def __str__(self) -> str:
         return " ".join([self.dtype, *_words(self.options), *_words(self.dims)])
 

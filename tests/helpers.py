@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import kernelforge
 from kernelforge.cli import main
 from kernelforge.compiler import toolchain
-from kernelforge.ops import known_ops
+from kernelforge.frontend.loader import known_ops
 from kernelforge.spec import find_specs
 
 ROOT = Path(__file__).parent.parent

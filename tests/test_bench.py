@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from kernelforge.frontend.reference import Peer
 from kernelforge.ops.binary.reference import REFERENCES
-from kernelforge.ops.reference import Peer
 from kernelforge.ops.rope.reference import REFERENCES as ROPES
 from tests.helpers import add_entry, cli, cli_json, write_spec
 

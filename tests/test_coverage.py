@@ -8,8 +8,8 @@ import pytest
 from hypothesis import strategies
 
 from kernelforge.cli import checking
+from kernelforge.frontend.loader import known_ops
 from kernelforge.keys import Span, Variant
-from kernelforge.ops import known_ops
 from kernelforge.spec.coverage import gaps
 from kernelforge.store.release import Library, Release, Served
 from kernelforge.targets import CPU, TARGETS

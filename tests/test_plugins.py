@@ -10,7 +10,7 @@ import yaml
 import kernelforge
 from kernelforge import ArgumentError, FallbackWarning, KernelMissError
 from kernelforge.compiler.objects import kernel_source
-from kernelforge.ops.plugins import installed_ops, load_folder
+from kernelforge.frontend.loader import installed_ops, load_folder
 from kernelforge.spec import read_spec
 from kernelforge.store.cache import Cache
 from kernelforge.tuner.check import compare

@@ -14,7 +14,7 @@ from kernelforge import BuildError
 from kernelforge.compiler.gpu import Gpu
 from kernelforge.store.tuning import read_records
 from kernelforge.targets import TARGETS
-from kernelforge.tuner.stations import choose_places
+from kernelforge.tuner.worker_devices import choose_places
 from tests.helpers import add_entry, build, cli, cli_json, contents, environment, finish, python, start, write_spec
 
 #: For a plugin: notes where it runs, and the first time that is under Ray, kills Ray's own worker.

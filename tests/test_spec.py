@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kernelforge import SpecError
 from kernelforge.keys import Span, Variant
 from kernelforge.spec import Request, find_specs, read_spec
-from kernelforge.spec.model import tuning_points
+from kernelforge.spec.requests import tuning_points
 from tests.helpers import ROOT
 
 GOOD = """\

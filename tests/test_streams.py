@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from kernelforge.runtime.miss_log import MissedKey
+from kernelforge.runtime.misses.log import MissedKey
 from tests.helpers import add_entry, cli, cli_json, environment, write_spec
 from tests.store.test_format1 import FIXTURE, RELEASE
 from tests.store.test_tuning import record

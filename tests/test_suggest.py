@@ -13,13 +13,13 @@ from hypothesis import strategies
 import kernelforge
 from kernelforge import MissedKey
 from kernelforge.cli import main
+from kernelforge.frontend.loader import known_ops
+from kernelforge.integrations.huggingface.model_types import KNOWN_TYPES
 from kernelforge.keys import Span, Variant
-from kernelforge.ops import known_ops
-from kernelforge.runtime.miss_log import MOST_BYTES
+from kernelforge.runtime.misses.log import MOST_BYTES
 from kernelforge.spec import nodes, read_spec, trimming
 from kernelforge.spec import text as spec_text
 from kernelforge.spec.from_misses import suggest_from_misses
-from kernelforge.spec.model_types import KNOWN_TYPES
 from kernelforge.spec.suggestion import Suggestion
 from tests.helpers import OPS, assert_serves, call, cli, cli_json, inputs_at, key_of, resized
 

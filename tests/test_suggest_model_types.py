@@ -9,9 +9,14 @@ import pytest
 import torch
 import transformers
 
+from kernelforge.integrations.huggingface.model_types import (
+    DEFAULT_TEXT_TYPES,
+    FIXED_TEXT_TYPES,
+    FLAT_TYPES,
+    KNOWN_TYPES,
+)
 from kernelforge.ops.gated.reference import REFERENCES
 from kernelforge.spec import read_spec
-from kernelforge.spec.model_types import DEFAULT_TEXT_TYPES, FIXED_TEXT_TYPES, FLAT_TYPES, KNOWN_TYPES
 from tests.helpers import ROOT, cli_json
 
 TOKENS = 10

@@ -8,8 +8,8 @@ import sys
 import textwrap
 from pathlib import Path
 
-from kernelforge.ops import known_ops
-from kernelforge.runtime import manual
+from kernelforge.frontend.loader import known_ops
+from kernelforge.runtime import docstrings
 
 STUB = Path(__file__).parent.parent / "kernelforge" / "runtime" / "builtin_ops.pyi"
 START = """\
@@ -28,9 +28,9 @@ def main() -> None:
     for _, op in sorted(known_ops().items()):
         lines = [
             textwrap.fill(line, 108, subsequent_indent=" " * 8 * line.startswith(" "))
-            for line in f'"""{manual.docstring(op.signature)}\n"""'.splitlines()
+            for line in f'"""{docstrings.docstring(op.signature)}\n"""'.splitlines()
         ]
-        methods.append(f"{manual.header(op.signature, 'self')}\n" + textwrap.indent("\n".join(lines), "    "))
+        methods.append(f"{docstrings.header(op.signature, 'self')}\n" + textwrap.indent("\n".join(lines), "    "))
     source = START + textwrap.indent("\n\n".join(methods), "    ")
     formatter = [sys.executable, "-m", "ruff", "format", "--stdin-filename", str(STUB)]
     Path(sys.argv[1] if sys.argv[1:] else STUB).write_text(subprocess.check_output(formatter, input=source, text=True))

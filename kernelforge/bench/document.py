@@ -10,8 +10,8 @@ import torch
 
 from kernelforge.bench.ceilings import Ceilings
 from kernelforge.bench.run import Results, Row
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Json
-from kernelforge.ops.declaration import Op
 from kernelforge.tuner.device import Device
 
 

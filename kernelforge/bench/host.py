@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Key
-from kernelforge.ops.declaration import Op
 from kernelforge.tuner.race import Sample, medians
 
 # Few enough that the driver's queue of launches never fills, which would make the host wait for the GPU.

@@ -8,8 +8,8 @@ import jinja2
 
 from kernelforge.bench.plots import plot_series
 from kernelforge.bench.tables import Table, host_table, op_table, points_by_op
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Json, Key
-from kernelforge.ops.declaration import Op
 
 
 class _Section(NamedTuple):

@@ -8,13 +8,13 @@ import torch
 
 from kernelforge.bench.ceilings import Ceilings, measure_ceilings
 from kernelforge.bench.host import HostTime, measure_host
+from kernelforge.compiler.buckets import by_priority
 from kernelforge.compiler.build import Builder
 from kernelforge.compiler.choose import Chooser, candidates
-from kernelforge.compiler.plan import by_priority
 from kernelforge.errors import BuildError
+from kernelforge.frontend.declaration import Kernel, Op
+from kernelforge.frontend.reference import Peer
 from kernelforge.keys import Key
-from kernelforge.ops.declaration import Kernel, Op
-from kernelforge.ops.reference import Peer
 from kernelforge.runtime.arguments import allocate
 from kernelforge.runtime.kernels import Kernels
 from kernelforge.spec import Spec, ops_of
@@ -22,8 +22,8 @@ from kernelforge.store.release import Choice, Release, Served
 from kernelforge.tuner.case import Case
 from kernelforge.tuner.check import WrongResultError
 from kernelforge.tuner.device import Device
+from kernelforge.tuner.pinned import Trials, build_trials
 from kernelforge.tuner.timing import Rival, Stopwatch, find_workload, workload_name
-from kernelforge.tuner.trials import Trials, build_trials
 
 _ROUNDS = 21
 Function = Callable[..., Any]

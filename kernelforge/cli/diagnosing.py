@@ -16,7 +16,7 @@ from kernelforge.compiler import toolchain
 from kernelforge.compiler.build import Builder
 from kernelforge.compiler.compiling import default_jobs
 from kernelforge.compiler.gpu import Gpu, driver_version, present_gpu
-from kernelforge.compiler.trial import trial_build
+from kernelforge.compiler.self_test import trial_build
 from kernelforge.errors import BuildError, CacheError, printable
 from kernelforge.runtime.native import map_library
 from kernelforge.spec import find_specs

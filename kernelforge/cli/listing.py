@@ -9,8 +9,8 @@ import click
 from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, count, origin, print_json, print_table
 from kernelforge.errors import printable
+from kernelforge.frontend.loader import available_ops, describe_plugin, load_folders
 from kernelforge.keys import Json
-from kernelforge.ops.plugins import available_ops, describe_plugin, load_folders
 from kernelforge.signature import Dim
 from kernelforge.store.cache import Cache
 from kernelforge.store.files import DamagedError

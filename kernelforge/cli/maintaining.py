@@ -11,7 +11,7 @@ from kernelforge.cli.output import Terminal, count, megabytes, print_json
 from kernelforge.errors import printable, unknown_name
 from kernelforge.store import history
 from kernelforge.store.cache import Cache
-from kernelforge.store.collect import collect
+from kernelforge.store.gc import collect
 from kernelforge.targets import Target
 
 
@@ -50,7 +50,7 @@ def drop(
     """
     from kernelforge.cli.building import report_build
     from kernelforge.compiler.build import Builder
-    from kernelforge.ops.plugins import load_folders
+    from kernelforge.frontend.loader import load_folders
     from kernelforge.spec import read_spec
 
     release, wanted = cache.current(), [target.name for target in targets]

@@ -10,8 +10,8 @@ import click
 from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, print_json
 from kernelforge.errors import CacheError, printable, quote
-from kernelforge.ops.plugins import available_ops
-from kernelforge.ops.vetting import is_op_name
+from kernelforge.frontend.loader import available_ops
+from kernelforge.frontend.validation import is_op_name
 from kernelforge.plugin import template
 from kernelforge.store import files
 from kernelforge.store.cache import Cache

@@ -9,10 +9,10 @@ from click.core import ParameterSource
 
 from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, print_json
-from kernelforge.ops.declaration import FLOAT_DTYPES
-from kernelforge.ops.plugins import available_ops, load_folders
+from kernelforge.frontend.declaration import FLOAT_DTYPES
+from kernelforge.frontend.loader import available_ops, load_folders
+from kernelforge.integrations.huggingface.suggest import suggest_from_model
 from kernelforge.spec.from_misses import suggest_from_misses
-from kernelforge.spec.from_model import suggest_from_model
 from kernelforge.store.cache import Cache
 
 

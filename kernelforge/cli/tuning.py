@@ -20,7 +20,7 @@ from kernelforge.store import documents, tuning
 from kernelforge.store.cache import Cache
 from kernelforge.targets import CPU, Target
 from kernelforge.tuner.search import Search, Tuned
-from kernelforge.tuner.stations import open_site
+from kernelforge.tuner.worker_devices import open_site
 
 _FAILURES_SHOWN = 5
 _MOST_SECONDS = 1_000_000

@@ -62,10 +62,10 @@ def _run(
     terminal: Terminal,
     problems: list[str],
 ) -> Json:
-    from kernelforge.ops.plugins import load_folders
+    from kernelforge.frontend.loader import load_folders
     from kernelforge.runtime.dispatch import capability_of, target_for
-    from kernelforge.tuner.accept import accept
     from kernelforge.tuner.device import find_device
+    from kernelforge.tuner.verify_numerics import accept
 
     ops, device = load_folders(plugins), find_device(target)
     if device.target != CPU and release.targets == [CPU.name]:

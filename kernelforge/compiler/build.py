@@ -9,13 +9,13 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernelforge.compiler.buckets import plan_request
 from kernelforge.compiler.choose import Chooser
 from kernelforge.compiler.link import LinkPlan, host_units, link
 from kernelforge.compiler.merge import Slot, draft_library, merge
-from kernelforge.compiler.plan import plan_request
 from kernelforge.compiler.toolchain import compile_unit
 from kernelforge.errors import BuildError
-from kernelforge.ops.declaration import Op
+from kernelforge.frontend.declaration import Op
 from kernelforge.progress import SILENT, Progress
 from kernelforge.spec import Spec, ops_of
 from kernelforge.store import history, host, tuning

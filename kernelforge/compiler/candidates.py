@@ -16,8 +16,8 @@ from kernelforge.compiler.digest import digest
 from kernelforge.compiler.link import LinkPlan, link, link_parts
 from kernelforge.compiler.objects import GROUP_SIZE, ObjectPlan, kernel_source, object_parts, plan_objects
 from kernelforge.errors import BuildError, CacheError, KernelError
+from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import Kernel, Op
 from kernelforge.spec import Spec, ops_of
 from kernelforge.store import files
 from kernelforge.store.cache import Cache

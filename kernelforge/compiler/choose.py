@@ -8,8 +8,8 @@ from pathlib import Path
 from kernelforge import shipped
 from kernelforge.compiler.objects import kernel_source
 from kernelforge.errors import BuildError, printable
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import Op
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import Choice
 from kernelforge.store.tuning import Record, read_records, slug

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.objects import ObjectPlan, object_parts
 from kernelforge.errors import BuildError, KernelError, OutOfHostMemoryError, describe_error
+from kernelforge.frontend.declaration import Kernel
+from kernelforge.frontend.loader import Parcel
 from kernelforge.keys import Json
-from kernelforge.ops.declaration import Kernel
-from kernelforge.ops.plugins import Parcel
 from kernelforge.progress import Progress
 from kernelforge.store.cache import Cache, Object
 from kernelforge.workers.limits import usable_bytes, usable_cores

@@ -11,7 +11,7 @@ from tilelang import tvm
 
 from kernelforge.compiler.analysis import Node, alignment, callee, nodes
 from kernelforge.errors import BuildError
-from kernelforge.ops.declaration import Kernel
+from kernelforge.frontend.declaration import Kernel
 from kernelforge.signature import Signature
 
 tirx = tvm.tirx

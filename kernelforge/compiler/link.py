@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.digest import digest, source_digest
+from kernelforge.compiler.dispatch_tree import Box, Tree
 from kernelforge.compiler.toolchain import Unit, compile_unit
-from kernelforge.compiler.tree import Box, Tree
+from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.keys import Options, Variant
-from kernelforge.ops.declaration import Kernel, Op
 from kernelforge.signature import ITEM_BYTES, Form, Signature
 from kernelforge.targets import Target
 

@@ -9,8 +9,8 @@ from tilelang import tvm
 from kernelforge.compiler import analysis, c_target, refusals
 from kernelforge.compiler.glue import write_glue
 from kernelforge.errors import BuildError
+from kernelforge.frontend.declaration import Kernel
 from kernelforge.keys import Json
-from kernelforge.ops.declaration import Kernel
 from kernelforge.signature import Signature
 
 # The package exports a function of the same name, which hides this module.

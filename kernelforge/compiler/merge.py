@@ -4,12 +4,12 @@ import platform
 from collections.abc import Iterable, Mapping, Sequence
 
 from kernelforge.compiler import toolchain
+from kernelforge.compiler.buckets import by_priority, carry_over, plan_library
 from kernelforge.compiler.link import LinkPlan, link_parts
 from kernelforge.compiler.objects import object_parts
-from kernelforge.compiler.plan import by_priority, carry_over, plan_library
 from kernelforge.errors import BuildError, printable
-from kernelforge.ops.declaration import Op
-from kernelforge.ops.plugins import by_name, describe_plugin, op_behind
+from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.loader import by_name, describe_plugin, op_behind
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import Library, Served
 from kernelforge.targets import TARGETS

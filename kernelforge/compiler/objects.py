@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.digest import digest, module_digests, source_digest
-from kernelforge.ops.declaration import Kernel, Op
-from kernelforge.ops.plugins import FOLDER, source_files
+from kernelforge.frontend.declaration import Kernel, Op
+from kernelforge.frontend.loader import FOLDER, source_files
 from kernelforge.store.files import checksum
 from kernelforge.targets import Target
 

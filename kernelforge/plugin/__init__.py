@@ -3,9 +3,9 @@
 `kernelforge.plugin.dsl` is for its `kernel.py`, and `kernelforge.plugin.reference` for its `reference.py`.
 """
 
+from kernelforge.frontend.declaration import Kernel, Op
+from kernelforge.frontend.loader import API_VERSION
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import Kernel, Op
-from kernelforge.ops.plugins import API_VERSION
 from kernelforge.signature import Dim, Tensor
 from kernelforge.targets import Target
 

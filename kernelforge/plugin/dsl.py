@@ -6,7 +6,7 @@ from kernelforge.ops.dsl import PrimFunc, assume_aligned, assume_multiples, size
 
 # What a kernel imports is part of its key. Only type checkers need the class, so an upgrade leaves records current.
 if TYPE_CHECKING:
-    from kernelforge.ops.declaration import Kernel
+    from kernelforge.frontend.declaration import Kernel
 if not TYPE_CHECKING:
     Kernel = Any
 

@@ -1,5 +1,5 @@
 """What a plugin's `reference.py` imports, beside torch."""
 
-from kernelforge.ops.reference import Inputs, Peer, Reference, Workload, compiled_peer, normal
+from kernelforge.frontend.reference import Inputs, Peer, Reference, Workload, compiled_peer, normal
 
 __all__ = ["Inputs", "Peer", "Reference", "Workload", "compiled_peer", "normal"]

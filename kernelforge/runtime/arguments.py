@@ -11,8 +11,8 @@ from torch.autograd import forward_ad
 
 from kernelforge.errors import ArgumentError, quote
 from kernelforge.keys import Key
-from kernelforge.runtime.shapes import Misfit, explain, fit
 from kernelforge.signature import Signature
+from kernelforge.signature.binding import Misfit, explain, fit
 
 NEEDS_GRADIENT = "needs a gradient, but the op has no backward pass; call it under torch.no_grad(), or detach it"
 HAS_TANGENT = "has a forward-mode tangent, but the op has no derivative; pass its primal"

@@ -7,11 +7,11 @@ import torch
 
 from kernelforge.errors import ArgumentError, CacheError, KernelForgeError, KernelMissError, LaunchError
 from kernelforge.runtime import first_launcher
-from kernelforge.runtime.advice import describe_fallback, describe_miss, describe_refusal
 from kernelforge.runtime.arguments import bind
-from kernelforge.runtime.fallback import NoFallbackError, find_reference, run_reference
-from kernelforge.runtime.miss_log import MissedKey
-from kernelforge.runtime.misses import Misses
+from kernelforge.runtime.misses.counts import Misses
+from kernelforge.runtime.misses.fallback import NoFallbackError, find_reference, run_reference
+from kernelforge.runtime.misses.log import MissedKey
+from kernelforge.runtime.misses.messages import describe_fallback, describe_miss, describe_refusal
 from kernelforge.runtime.native import Native, NativeCall, map_library
 from kernelforge.runtime.overlap import find_overlap
 from kernelforge.signature import Signature

@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from kernelforge.errors import ArgumentError, CacheError, FallbackWarning, KernelMissError, printable, unknown_name
-from kernelforge.runtime.miss_log import MissedKey
-from kernelforge.runtime.misses import Misses
+from kernelforge.runtime.misses.counts import Misses
+from kernelforge.runtime.misses.log import MissedKey
 from kernelforge.runtime.native import DRY_RUN, PDL
 from kernelforge.signature import Signature
 from kernelforge.store import host
@@ -79,12 +79,12 @@ class Kernels(ModuleType, BuiltinOps):
 
     def supports(self, op: str, /, *args: Any, **kwargs: Any) -> bool:
         """Whether a kernel would serve a call. Nothing is launched, and no miss is counted."""
-        from kernelforge.runtime.front import make_front
+        from kernelforge.runtime.wrapper import make_wrapper
 
         if self._signature(op) is None:
             return False
         if op not in self._dry_runs:
-            self._dry_runs[op] = make_front(self._dispatcher(op), DRY_RUN)
+            self._dry_runs[op] = make_wrapper(self._dispatcher(op), DRY_RUN)
         try:
             self._dry_runs[op](*args, **kwargs)
         except (ArgumentError, CacheError, KernelMissError):
@@ -97,13 +97,13 @@ class Kernels(ModuleType, BuiltinOps):
         if self._signature(op) is None:
             owner = f"release {self.release}" if self.release else "the empty cache"
             raise AttributeError(unknown_name(owner, "op", op, self._built))
-        from kernelforge.runtime.front import make_front
+        from kernelforge.runtime.wrapper import make_wrapper
 
         # Of two threads that get here together, both return the same function.
-        front: Callable[..., Any] = vars(self).setdefault(
-            op, make_front(self._dispatcher(op), self._mode, self._handle)
+        wrapper: Callable[..., Any] = vars(self).setdefault(
+            op, make_wrapper(self._dispatcher(op), self._mode, self._handle)
         )
-        return front
+        return wrapper
 
     def __dir__(self) -> list[str]:
         return sorted({*object.__dir__(self), *self._built})
@@ -119,7 +119,7 @@ class Kernels(ModuleType, BuiltinOps):
         if op in self._built:
             return self._built[op]
         # A built-in or installed op that was not built is a miss, and its declaration is needed to say so.
-        from kernelforge.ops.plugins import available_ops
+        from kernelforge.frontend.loader import available_ops
 
         return ops[op].signature if op in (ops := available_ops()) else None
 

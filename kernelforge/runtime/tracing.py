@@ -3,7 +3,7 @@
 import torch
 
 from kernelforge.errors import ArgumentError
-from kernelforge.runtime import source
+from kernelforge.runtime import wrapper_source
 from kernelforge.runtime.arguments import HAS_TANGENT, NEEDS_GRADIENT, has_tangent
 from kernelforge.runtime.torch_ops import Loaded, parameters, torch_op
 from kernelforge.runtime.writes import Function
@@ -12,10 +12,10 @@ from kernelforge.signature import Signature
 
 def _make_fake(signature: Signature) -> Function:
     """It leaves the checks to the real call, since comparing a size would tie the graph to it."""
-    arguments = source.arguments(signature)
-    steps = source.for_each_selection(
+    arguments = wrapper_source.arguments(signature)
+    steps = wrapper_source.for_each_selection(
         signature,
-        lambda selector: [source.allocation(signature, selector, symbolic=True) or "pass"],
+        lambda selector: [wrapper_source.allocation(signature, selector, symbolic=True) or "pass"],
         "raise IndexError",
     )
     body = [
@@ -26,7 +26,7 @@ def _make_fake(signature: Signature) -> Function:
         "    raise",
         f"return {', '.join(signature.outputs)}",
     ]
-    return source.define(signature, f"def {signature.op}({signature.parameters}):", body, {})
+    return wrapper_source.define(signature, f"def {signature.op}({signature.parameters}):", body, {})
 
 
 def _as_torch_calls_it(signature: Signature, function: Function, *, with_out: bool) -> Function:
@@ -34,7 +34,7 @@ def _as_torch_calls_it(signature: Signature, function: Function, *, with_out: bo
     names = parameters(signature, with_out=with_out)
     call = f"_function({', '.join(name if name in signature.positional else f'{name}={name}' for name in names)})"
     header = f"def {signature.op}({', '.join(names)}, _handle):"
-    return source.define(signature, header, [call if with_out else f"return {call}"], {"_function": function})
+    return wrapper_source.define(signature, header, [call if with_out else f"return {call}"], {"_function": function})
 
 
 def _refusals(signature: Signature) -> list[str]:
@@ -74,4 +74,4 @@ def make_traced(signature: Signature, real: Function, handle: int) -> Function:
         names["_into"] = register(with_out=True)
         body.append(f"if out is not None: _into({values}, out, {handle}); return out")
     header = f"def {signature.op}({', '.join(parameters(signature, with_out=True))}):"
-    return source.define(signature, header, [*body, f"return _op({values}, {handle})"], names)
+    return wrapper_source.define(signature, header, [*body, f"return _op({values}, {handle})"], names)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from kernelforge import shipped
 from kernelforge.errors import SpecError, printable, quote, unknown_name
-from kernelforge.spec.model import Request, Spec, ops_of
 from kernelforge.spec.reader import read_spec
+from kernelforge.spec.requests import Request, Spec, ops_of
 
 __all__ = ["Request", "Spec", "find_specs", "ops_of", "read_spec"]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Span, Variant
-from kernelforge.ops.declaration import Op
 from kernelforge.signature import Signature
 from kernelforge.store.release import Release
 from kernelforge.targets import Target

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from kernelforge.errors import SpecError, printable, quote
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Key, Span, Variant
-from kernelforge.ops.declaration import Op
-from kernelforge.runtime.miss_log import range_end
+from kernelforge.runtime.misses.log import range_end
 from kernelforge.signature import Signature
 from kernelforge.spec.reader import MAX_SIZE
 from kernelforge.spec.suggestion import Suggestion

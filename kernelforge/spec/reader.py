@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from kernelforge.errors import SpecError, quote
+from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.loader import available_ops, by_name, load_folder
 from kernelforge.keys import Options, Span, Variant
-from kernelforge.ops.declaration import Op
-from kernelforge.ops.plugins import available_ops, by_name, load_folder
 from kernelforge.signature import Dim
-from kernelforge.spec.model import Request, Spec, tuning_points
 from kernelforge.spec.nodes import Node, read_yaml
+from kernelforge.spec.requests import Request, Spec, tuning_points
 from kernelforge.targets import TARGETS
 
 VERSION = "1"

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Json
-from kernelforge.ops.declaration import Op
 from kernelforge.spec.reader import MAX_SIZE, VERSION
 from kernelforge.targets import TARGETS
 

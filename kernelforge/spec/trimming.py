@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterable, Sequence
 
 from kernelforge.keys import Variant
-from kernelforge.spec.model import tuning_points
 from kernelforge.spec.nodes import MAX_VALUES, count_values
 from kernelforge.spec.reader import MAX_BUCKETS, MAX_VARIANTS
+from kernelforge.spec.requests import tuning_points
 from kernelforge.spec.suggestion import Suggestion
 from kernelforge.spec.text import MAX_BYTES
 

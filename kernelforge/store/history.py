@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from kernelforge.errors import CacheError
-from kernelforge.store import claims, files
+from kernelforge.store import files, gc_protection
 from kernelforge.store.cache import Cache
 from kernelforge.store.documents import Generation
 from kernelforge.store.release import Release
@@ -16,7 +16,9 @@ def publish(cache: Cache, release: Release, number: int, restores: int | None = 
     False means that another writer came first, so the caller must look at the cache again.
     """
     generation = Generation(release.id, restores)
-    with claims.claim(cache.path, [cache.manifest_path(release.id), *map(cache.library_path, release.libraries)]):
+    with gc_protection.claim(
+        cache.path, [cache.manifest_path(release.id), *map(cache.library_path, release.libraries)]
+    ):
         manifest = _check(cache, release)
         if cache.highest() >= number or not files.create(cache.generation_path(number), generation.to_bytes()):
             return False

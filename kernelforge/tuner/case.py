@@ -6,13 +6,13 @@ from collections.abc import Iterator
 import torch
 
 from kernelforge.errors import BuildError, describe_error
+from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.reference import Inputs
 from kernelforge.keys import Key
-from kernelforge.ops.declaration import Op
-from kernelforge.ops.reference import Inputs
 from kernelforge.runtime.arguments import allocate, bind
 from kernelforge.tuner.check import WrongResultError, compare, in_float64
 from kernelforge.tuner.guards import Guarded, bits
-from kernelforge.tuner.trials import Launch
+from kernelforge.tuner.pinned import Launch
 
 #: An integer has no NaN. No reference is likely to give this.
 _UNWRITTEN = -0x5A5A5A5B

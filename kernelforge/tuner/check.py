@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.reference import ARITHMETIC_SLACK, Inputs
 from kernelforge.keys import Key
-from kernelforge.ops.declaration import Op
-from kernelforge.ops.reference import ARITHMETIC_SLACK, Inputs
 from kernelforge.signature import ITEM_BYTES
 
 # Outputs are compared in pieces of this many elements, which keeps the temporaries small.

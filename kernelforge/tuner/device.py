@@ -8,8 +8,8 @@ import torch
 
 from kernelforge.compiler import toolchain
 from kernelforge.errors import BuildError
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Key
-from kernelforge.ops.declaration import Op
 from kernelforge.runtime.dispatch import capability_of, is_rocm
 from kernelforge.targets import CPU, Target, best_target
 from kernelforge.tuner.check import memory_needed

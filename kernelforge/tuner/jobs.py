@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from kernelforge.compiler.candidates import Candidates
+from kernelforge.frontend.loader import Parcel
 from kernelforge.keys import Config, Key
-from kernelforge.ops.plugins import Parcel
 from kernelforge.store.tuning import Timing
 from kernelforge.targets import Target
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from kernelforge.errors import LaunchError
+from kernelforge.frontend.declaration import Kernel
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import Kernel
 from kernelforge.runtime.arguments import allocate
 from kernelforge.runtime.native import map_library
 from kernelforge.store.tuning import Timing
@@ -16,9 +16,9 @@ from kernelforge.tuner.case import Case, StrayWriteError
 from kernelforge.tuner.check import WrongResultError
 from kernelforge.tuner.device import find_device
 from kernelforge.tuner.jobs import Job, Measured
+from kernelforge.tuner.pinned import Launch, Trials
 from kernelforge.tuner.race import Sample, race
 from kernelforge.tuner.timing import Stopwatch, find_workload
-from kernelforge.tuner.trials import Launch, Trials
 from kernelforge.workers.server import give_up, watched
 
 #: FLOPs and bytes a second of a good kernel, roughly.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from kernelforge.compiler.choose import candidates
 from kernelforge.compiler.digest import digest, module_digests
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import Op
 from kernelforge.spec import Spec, ops_of
 from kernelforge.store.tuning import Record
 from kernelforge.targets import Target

@@ -16,14 +16,14 @@ from kernelforge.compiler.choose import Chooser
 from kernelforge.compiler.compiling import Compiler, open_compiler
 from kernelforge.compiler.digest import digest
 from kernelforge.errors import BuildError, KernelForgeError
+from kernelforge.frontend.loader import Parcel
 from kernelforge.keys import Config, Key
-from kernelforge.ops.plugins import Parcel
 from kernelforge.spec import Spec, ops_of
 from kernelforge.store import files
 from kernelforge.store.tuning import Record, salvage, write_records
 from kernelforge.tuner.jobs import Job, Machine
 from kernelforge.tuner.points import Point, find_points, with_earlier
-from kernelforge.tuner.stations import Site, Station
+from kernelforge.tuner.worker_devices import Site, Station
 from kernelforge.workers.process import WorkerGoneError
 
 

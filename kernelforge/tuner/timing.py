@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.reference import Inputs, Workload
 from kernelforge.keys import Key
-from kernelforge.ops.declaration import Op
-from kernelforge.ops.reference import Inputs, Workload
 from kernelforge.tuner.race import Name, Sample, medians
 
 #: Makes one call on the set of tensors with that index, and returns any that it allocates.

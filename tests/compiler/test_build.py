@@ -9,7 +9,7 @@ import kernelforge
 from kernelforge import BuildError, CacheError
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.build import Builder
-from kernelforge.ops import known_ops
+from kernelforge.frontend.loader import known_ops
 from kernelforge.spec import find_specs
 from kernelforge.store.cache import Cache
 from kernelforge.targets import TARGETS

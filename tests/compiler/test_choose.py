@@ -5,8 +5,8 @@ import pytest
 from kernelforge import shipped
 from kernelforge.compiler.build import Builder
 from kernelforge.compiler.objects import kernel_source
+from kernelforge.frontend.loader import known_ops
 from kernelforge.keys import Config, Key
-from kernelforge.ops import known_ops
 from kernelforge.spec import read_spec
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import Choice

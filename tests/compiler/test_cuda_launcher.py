@@ -9,10 +9,10 @@ import torch
 import tvm_ffi
 
 from kernelforge import CacheError, FallbackWarning, KernelMissError, LaunchError
-from kernelforge.ops import known_ops
+from kernelforge.frontend.loader import known_ops
 from kernelforge.runtime import dispatch
 from kernelforge.runtime.dispatch import Dispatcher
-from kernelforge.runtime.misses import Misses
+from kernelforge.runtime.misses.counts import Misses
 from kernelforge.runtime.native import DRY_RUN, PDL, selecting
 from kernelforge.store.cache import Cache
 from tests.helpers import add_entry, build, write_spec

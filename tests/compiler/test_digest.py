@@ -4,8 +4,8 @@ import pytest
 
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.objects import plan_objects
-from kernelforge.ops import known_ops
-from kernelforge.ops.declaration import Kernel
+from kernelforge.frontend.declaration import Kernel
+from kernelforge.frontend.loader import known_ops
 from kernelforge.targets import CPU
 from tests.helpers import OPS, ROOT, VARIANTS, python
 

@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelforge.compiler.tree import Box, Tree
+from kernelforge.compiler.dispatch_tree import Box, Tree
 from kernelforge.keys import Span
 
 spans = st.lists(st.integers(1, 8), min_size=2, max_size=2).map(lambda ends: Span(*sorted(ends)))

@@ -7,13 +7,13 @@ from torch.autograd import forward_ad
 from kernelforge import ArgumentError, KernelMissError, LaunchError
 from kernelforge.compiler.build import Builder
 from kernelforge.compiler.choose import candidates
-from kernelforge.ops import known_ops
-from kernelforge.ops.declaration import Kernel
+from kernelforge.frontend.declaration import Kernel
+from kernelforge.frontend.loader import known_ops
 from kernelforge.runtime.arguments import allocate
 from kernelforge.store.cache import Cache
 from kernelforge.targets import TARGETS
 from kernelforge.tuner.check import results
-from kernelforge.tuner.trials import build_trials
+from kernelforge.tuner.pinned import build_trials
 from tests.helpers import (
     OPS,
     VARIANTS,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelforge import ArgumentError
-from kernelforge.ops import known_ops
+from kernelforge.frontend.loader import known_ops
 from kernelforge.runtime.arguments import allocate
 from tests.helpers import OPS, VARIANTS, assert_serves, call, copies_of, inputs_at, key_of, supports
 

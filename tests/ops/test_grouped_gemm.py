@@ -7,8 +7,8 @@ import torch
 
 import kernelforge
 from kernelforge import ArgumentError, KernelMissError
+from kernelforge.frontend.loader import known_ops
 from kernelforge.keys import Key
-from kernelforge.ops import known_ops
 from kernelforge.tuner.timing import find_workload
 from tests.helpers import assert_right, build, cli, cli_json, inputs_at, write_spec
 

@@ -9,11 +9,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kernelforge.compiler.build import Builder
-from kernelforge.ops.declaration import Kernel
+from kernelforge.frontend.declaration import Kernel
 from kernelforge.store.cache import Cache
 from kernelforge.targets import TARGETS
 from kernelforge.tuner.check import compare, in_float64
-from kernelforge.tuner.trials import build_trials
+from kernelforge.tuner.pinned import build_trials
 from tests.helpers import assert_sanitized, inputs_at
 from tests.ops.test_grouped_gemm import LAYOUTS, OP, ends_of, every_layout, key_at, on_gpu
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import kernelforge
+from kernelforge.frontend.loader import known_ops
 from kernelforge.keys import Key
-from kernelforge.ops import known_ops
 from kernelforge.tuner.check import compare, with_copies
 from tests.helpers import OPS, VARIANTS, build, call, entry_for, inputs_at, resized, write_spec
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kernelforge
 from kernelforge import ArgumentError, FallbackWarning, KernelMissError
-from kernelforge.ops import known_ops
+from kernelforge.frontend.loader import known_ops
 from kernelforge.runtime.arguments import allocate
 from kernelforge.runtime.tracing import make_traced
 from kernelforge.tuner.check import results

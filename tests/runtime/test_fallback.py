@@ -11,9 +11,9 @@ from hypothesis import strategies
 
 import kernelforge
 from kernelforge import ArgumentError, CacheError, FallbackWarning, KernelMissError, MissedKey
-from kernelforge.ops import known_ops
-from kernelforge.runtime import misses
+from kernelforge.frontend.loader import known_ops
 from kernelforge.runtime.arguments import allocate
+from kernelforge.runtime.misses import counts as misses
 from tests.helpers import OPS, VARIANTS, add_entry, assert_serves, build, call, ends_of, inputs_at, key_of, write_spec
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernelforge.FallbackWarning")
@@ -138,7 +138,7 @@ def test_a_damaged_cache_still_raises(cache, tmp_path, folder):
 
 
 def test_without_a_reference_the_miss_raises_and_says_why(partial, monkeypatch):
-    monkeypatch.setitem(sys.modules, "kernelforge.ops.plugins", None)
+    monkeypatch.setitem(sys.modules, "kernelforge.frontend.loader", None)
     with pytest.raises(KernelMissError, match=r"no fallback: this kernelforge has no reference for add: .*\n  nearest"):
         add(partial, 65)
 

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 import kernelforge
-from kernelforge.ops import known_ops
+from kernelforge.frontend.loader import known_ops
 from tests.helpers import OPS, ROOT, environment
 
 

@@ -7,7 +7,7 @@ import torch
 
 import kernelforge
 from kernelforge import KernelMissError, MissLogWarning
-from kernelforge.runtime import miss_log
+from kernelforge.runtime.misses import log as miss_log
 from tests.helpers import cli_json, python
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernelforge.FallbackWarning")

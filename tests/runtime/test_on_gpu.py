@@ -5,7 +5,7 @@ import torch
 
 import kernelforge
 from kernelforge import ArgumentError, KernelMissError
-from kernelforge.ops import known_ops
+from kernelforge.frontend.loader import known_ops
 from tests.helpers import (
     OPS,
     ROOT,

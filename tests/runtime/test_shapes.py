@@ -1,6 +1,6 @@
-from kernelforge.ops import known_ops
-from kernelforge.runtime.shapes import explain, fit
+from kernelforge.frontend.loader import known_ops
 from kernelforge.signature import Dim, Form, Tensor
+from kernelforge.signature.binding import explain, fit
 
 
 def test_a_violation_blames_only_the_tensor_that_gave_its_dimension():

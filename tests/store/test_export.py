@@ -36,7 +36,7 @@ def test_a_moved_read_only_bundle_serves_a_user_with_no_home_and_no_compiler(dev
     ]
     assert {path.stat().st_mode & 0o777 for path in (tmp_path / "bundle").rglob("*")} == {0o444, 0o555}
     program = """
-        import os, torch, tvm_ffi, kernelforge.runtime.front
+        import os, torch, tvm_ffi, kernelforge.runtime.wrapper
         a = torch.ones(3, 8, device=sys.argv[2])
         if not os.getuid():
             os.setgid(65534), os.setuid(65534)

@@ -9,7 +9,7 @@ import torch
 
 import kernelforge
 from kernelforge import KernelMissError
-from kernelforge.store import collect, files, history
+from kernelforge.store import files, gc, history
 from kernelforge.store.cache import Cache
 from tests.helpers import add_spec, build, cli, cli_json, contents, flip, serves
 
@@ -111,11 +111,11 @@ def once_before(monkeypatch, module, name, action):
 
 
 def collect_all(cache):
-    return collect.collect(Cache(cache), keep=1, min_age=0, dry_run=False)
+    return gc.collect(Cache(cache), keep=1, min_age=0, dry_run=False)
 
 
 def test_a_rollback_and_gc_may_interrupt_one_another(seeded, releases, monkeypatch):
-    once_before(monkeypatch, collect, "_remove", lambda: history.roll_back(Cache(seeded), releases[0]))
+    once_before(monkeypatch, gc, "_remove", lambda: history.roll_back(Cache(seeded), releases[0]))
     assert collect_all(seeded).kept[0] == releases[0]
     assert serves(seeded, 100)
     build(seeded, add_spec(seeded, 8))
@@ -127,7 +127,7 @@ def test_a_rollback_and_gc_may_interrupt_one_another(seeded, releases, monkeypat
 @pytest.mark.parametrize("collector", ["starts late", "is overtaken"])
 def test_a_release_is_whole_from_the_moment_that_it_is_current(seeded, releases, monkeypatch, collector):
     """A reader, another builder or a kill may come straight after the generation is created."""
-    create, remove, cache, whole = files.create, collect._remove, Cache(seeded), []
+    create, remove, cache, whole = files.create, gc._remove, Cache(seeded), []
     planned, claimed = threading.Event(), threading.Event()
     thread = threading.Thread(target=collect_all, args=(seeded,))
 
@@ -143,7 +143,7 @@ def test_a_release_is_whole_from_the_moment_that_it_is_current(seeded, releases,
         whole.append(cache.snapshot()[0].id)
         return is_created
 
-    monkeypatch.setattr(collect, "_remove", slow_remove)
+    monkeypatch.setattr(gc, "_remove", slow_remove)
     monkeypatch.setattr(files, "create", create_after_gc)
     if collector == "is overtaken":
         thread.start()

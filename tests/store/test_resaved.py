@@ -8,7 +8,7 @@ import pytest
 from kernelforge import shipped
 from kernelforge.compiler.build import Builder
 from kernelforge.keys import Key
-from kernelforge.runtime.miss_log import MissedKey
+from kernelforge.runtime.misses.log import MissedKey
 from kernelforge.spec import find_specs
 from kernelforge.store import tuning
 from kernelforge.store.cache import Cache

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from kernelforge.ops import known_ops
+from kernelforge.frontend.loader import known_ops
 from kernelforge.tuner.case import Case, StrayWriteError
 from kernelforge.tuner.check import WrongResultError, compare
 from tests.helpers import key_of, keywords_at

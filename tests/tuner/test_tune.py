@@ -3,8 +3,8 @@ import torch
 
 import kernelforge
 from kernelforge import BuildError
+from kernelforge.frontend.loader import known_ops
 from kernelforge.keys import Key
-from kernelforge.ops import known_ops
 from kernelforge.store.tuning import read_records
 from kernelforge.targets import CPU
 from kernelforge.tuner.check import WrongResultError, compare

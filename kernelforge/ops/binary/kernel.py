@@ -9,8 +9,8 @@ from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, assume_m
 from kernelforge.ops.vectors import PREFETCHED_VECTORS, as_vectors, vector_offset, vectors_a_line
 
 if TYPE_CHECKING:
+    from kernelforge.frontend.declaration import Kernel
     from kernelforge.keys import Key
-    from kernelforge.ops.declaration import Kernel
 
 Formula = Callable[[Expr, Expr], Expr]
 

@@ -1,7 +1,7 @@
 from collections.abc import Mapping
 
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import Op
 from kernelforge.signature import ITEM_BYTES, Dim, Tensor
 from kernelforge.targets import Target
 
@@ -54,7 +54,6 @@ OPS = [
     Op(
         name=name,
         summary=f"{result}, element by element. b has the shape of a, or is a row, a column or one element.",
-        package=__package__,
         dims=(Dim("rows", ranged=True), Dim("cols", ranged=True)),
         options={"broadcast": tuple(_BROADCASTS)},
         inputs=("a", "b"),

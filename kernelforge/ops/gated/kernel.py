@@ -9,8 +9,8 @@ from kernelforge.ops.dsl import Expr, PrimFunc, assume_aligned, size, strided, w
 from kernelforge.ops.vectors import PREFETCHED_VECTORS, as_vectors, vector_offset, vectors_a_line
 
 if TYPE_CHECKING:
+    from kernelforge.frontend.declaration import Kernel
     from kernelforge.keys import Key
-    from kernelforge.ops.declaration import Kernel
 
 #: A polynomial for log2 of the normal distribution's tail past t, highest term first. It is a minimax fit of the error
 #: in max(t, 1) times the tail, which is 1.5e-8, and it goes on falling for every t.

@@ -1,8 +1,8 @@
 import math
 from collections.abc import Mapping
 
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import Op
 from kernelforge.signature import ITEM_BYTES, Dim, Tensor
 from kernelforge.targets import Target
 
@@ -53,7 +53,6 @@ def _declare(name: str, activation: str, operations: int) -> Op:
     return Op(
         name=name,
         summary=f"{activation} of the first half of each row of x, times the second half.",
-        package=__package__,
         dims=(Dim("rows", ranged=True), Dim("cols")),
         inputs=("x",),
         outputs=("y",),

@@ -6,8 +6,8 @@ from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, size, st
 from kernelforge.ops.vectors import vectors_a_line
 
 if TYPE_CHECKING:
+    from kernelforge.frontend.declaration import Kernel
     from kernelforge.keys import Key
-    from kernelforge.ops.declaration import Kernel
 
 WARP = 32
 ROWS_A_SECTOR = 8  # of q, k and gk in float32

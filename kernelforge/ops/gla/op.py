@@ -3,8 +3,8 @@ import itertools
 import math
 from collections.abc import Mapping
 
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import Op
 from kernelforge.signature import ITEM_BYTES, Dim, Tensor
 from kernelforge.targets import Target
 
@@ -88,7 +88,6 @@ def _view_configs(family: Key, target: Target) -> list[Config]:
 _DECODE = Op(
     name="gla_decode",
     summary="One decode step of gated linear attention. A scale of None or at most 0 means dim_k ** -0.5.",
-    package=__package__,
     dims=(Dim("batch", ranged=True), Dim("heads"), Dim("dim_k"), Dim("dim_v")),
     options={"state_dtype": ("same", "float32")},
     inputs=("q", "k", "v", "gk", "state"),
@@ -110,6 +109,7 @@ _IN_PLACE = dataclasses.replace(
     unkeyed_dims={"pool_size": "batch"},
     inputs=("q", "k", "v", "gk", "pool", "slots"),
     mutates=("pool",),
+    pools=("pool",),
     outputs=("o",),
 )
 OPS = [_DECODE, _IN_PLACE]

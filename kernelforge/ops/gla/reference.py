@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelforge.frontend.loader import known_ops
+from kernelforge.frontend.reference import Inputs, Peer, Reference, Workload, compiled_peer, normal
 from kernelforge.keys import Key
-from kernelforge.ops import known_ops
-from kernelforge.ops.reference import Inputs, Peer, Reference, Workload, compiled_peer, normal
 
 
 def gla_decode(

@@ -5,7 +5,7 @@ from kernelforge.ops.grouped_gemm import hopper, portable, tiled
 from kernelforge.ops.grouped_gemm.problem import Problem
 
 if TYPE_CHECKING:
-    from kernelforge.ops.declaration import Kernel
+    from kernelforge.frontend.declaration import Kernel
 
 
 def build(kernel: "Kernel") -> PrimFunc:

@@ -1,8 +1,8 @@
 import math
 from collections.abc import Mapping
 
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import Op
 from kernelforge.signature import Dim, Tensor
 from kernelforge.targets import Target
 
@@ -107,7 +107,6 @@ OPS = [
     Op(
         name="grouped_gemm",
         summary="A matrix product for each group of rows. ends, on the device, says where each group's rows end.",
-        package=__package__,
         dims=(Dim("rows", ranged=True), Dim("groups"), Dim("n"), Dim("k")),
         dtypes=("float16", "bfloat16"),
         options={"layout": tuple(LAYOUTS)},

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from kernelforge.frontend.reference import ARITHMETIC_SLACK, Inputs, Peer, Reference, Workload, normal
 from kernelforge.keys import Key
 from kernelforge.ops.grouped_gemm.op import LAYOUTS, VECTOR, layout_of, sums_rows
-from kernelforge.ops.reference import ARITHMETIC_SLACK, Inputs, Peer, Reference, Workload, normal
 
 #: The standard deviation of the logarithm of a group's popularity. Of 128 groups, the busiest gets about 5x the mean.
 _SKEW = 0.75

@@ -6,7 +6,7 @@ from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, size, st
 from kernelforge.ops.vectors import PREFETCHED_VECTORS, vectors_a_line
 
 if TYPE_CHECKING:
-    from kernelforge.ops.declaration import Kernel
+    from kernelforge.frontend.declaration import Kernel
 
 Index = tuple[Expr, ...]
 

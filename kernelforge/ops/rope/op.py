@@ -1,8 +1,8 @@
 import math
 from collections.abc import Mapping
 
+from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import Op
 from kernelforge.signature import ITEM_BYTES, Dim, Tensor
 from kernelforge.targets import Target
 
@@ -84,7 +84,6 @@ OPS = [
     Op(
         name="rope",
         summary="Rotate x, at positions from 0, by a table of cosines and sines.",
-        package=__package__,
         dims=(
             Dim("seq_len", ranged=True, at_most="table_rows"),
             Dim("head_dim", multiple=2),
@@ -110,7 +109,6 @@ OPS = [
         name="rotary_embedding",
         summary="Rotate query and key in place, each token by its position's row of cos_sin_cache."
         " The tokens may be several axes, such as [batch, seq].",
-        package=__package__,
         dims=(
             Dim("tokens", ranged=True),
             Dim("q_heads"),

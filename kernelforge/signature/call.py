@@ -1,88 +1,20 @@
-"""An op's call as plain data. A release carries it, so the runtime needs none of the op's code."""
+"""The signature of an op's whole call, and its form in a manifest."""
 
 import itertools
 import keyword
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernelforge.keys import Json, Key, Options, Variant
+from kernelforge.signature.dtypes import DTYPES, SCALAR_DTYPES
+from kernelforge.signature.expressions import Expr, Operation, evaluate, names_in, solve
+from kernelforge.signature.parameters import Dim, Form, Keyword, Scalar, Tensor
 
-ITEM_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
 #: Attributes of a loaded release that are not ops.
 RESERVED_NAMES = ("info", "misses", "preload", "release", "supports")
-MAX_SELECTIONS = 64
-_BOOLEANS = {"true": True, "false": False}
-
-
-class Dim(NamedTuple):
-    """A named dimension. A ranged one is a run-time value, and may be a range in a spec; the others are compiled in."""
-
-    name: str
-    ranged: bool = False
-    #: For a spec that leaves it out: a size, or the name of an earlier dimension.
-    default: int | str | None = None
-    multiple: int = 1
-    #: The name of a dimension that it may not exceed.
-    at_most: str | None = None
-
-
-class Tensor(NamedTuple):
-    """The dtype and dimensions of one tensor, as a kernel sees it. A dimension is a name, or a number such as "2".
-
-    With `folded`, the first dimension stands for any number of leading ones, and its size is their product. Folded
-    tensors with the same first dimension as the first of them have the same leading ones, and no other has more axes
-    than it. A kernel sees them as two, (outer, inner), so that a slice of a wider buffer needs no copy.
-    """
-
-    dtype: str
-    dims: tuple[str, ...]
-    folded: bool = False
-    #: The shapes in which a call passes it, each of a different rank, where those are not just `dims`. An axis such as
-    #: "heads*head_size" holds neighbouring dimensions, and a dimension that a shape leaves out is 1.
-    passed_as: tuple[tuple[str, ...], ...] = ()
-    #: Whether a call may pass None. The dimensions that only this tensor has are then 0.
-    optional: bool = False
-
-    @property
-    def shapes(self) -> tuple[tuple[str, ...], ...]:
-        return self.passed_as or (self.dims,)
-
-    @property
-    def spellings(self) -> list[str]:
-        """Its shapes, for a reader."""
-        if self.folded and self.dims == ("1",):
-            return ["one element"]
-        # Alone, or in one of several shapes, the dots would not say which axes they stand for.
-        has_dots = self.folded and len(self.dims) > 1 and len(self.shapes) == 1
-        return [f"[{', '.join(('...', *axes[1:]) if has_dots else axes)}]" for axes in self.shapes]
-
-    @staticmethod
-    def from_json(data: Json) -> "Tensor":
-        return Tensor(**{**data, "dims": tuple(data["dims"]), "passed_as": tuple(map(tuple, data["passed_as"]))})
-
-
-class Keyword(NamedTuple):
-    """An option that a call names, since its tensors do not show it. The first value is the default."""
-
-    name: str
-    values: tuple[str, ...]
-
-    def argument(self, value: str) -> str | bool:
-        """What a call passes for one of the values."""
-        return _BOOLEANS[value] if set(self.values) == set(_BOOLEANS) else value
-
-
-class Form(NamedTuple):
-    """The tensors of a call, inputs then outputs, for one dtype and one choice of options."""
-
-    dtype: str
-    options: Options
-    tensors: tuple[Tensor, ...]
-
-    def first_alike(self, index: int) -> int:
-        """The first tensor with the same dimensions as this one. A call passes both in the same shape."""
-        return [tensor[1:] for tensor in self.tensors].index(self.tensors[index][1:])
+MAX_SELECTIONS = 256
+#: In a `Solution`, the name that stands for the size which a tensor shows. No dimension can have it.
+SHOWN = "_shown"
 
 
 class Violation(NamedTuple):
@@ -92,26 +24,40 @@ class Violation(NamedTuple):
     reason: str
 
 
+class Solution(NamedTuple):
+    """How a dimension follows from a size that is an expression of it: `batch` from `batch + 1`."""
+
+    dim: str
+    size: Operation
+    #: The dimension, in terms of `SHOWN`.
+    inverse: Expr
+
+
 class Signature(NamedTuple):
     op: str
     summary: str
     dims: tuple[Dim, ...]
     inputs: tuple[str, ...]
     mutates: tuple[str, ...]  # the inputs that the op writes
-    positional: tuple[str, ...]  # the required parameters: every input, and any keywords and dimensions among them
-    scalars: tuple[str, ...]  # keyword numbers
+    positional: tuple[str, ...]  # the required parameters: every input, and any keywords, dimensions and scalars
+    scalars: tuple[str, ...]
     keywords: tuple[Keyword, ...]
     implied: tuple[str, ...]  # the options that no spec names, since every variant serves all their values
     outputs: tuple[str, ...]
     takes_out: bool  # the caller may supply the only output
     out_may_be: tuple[str, ...]  # the inputs that `out` may be, exactly
     forms: tuple[Form, ...]
-    scalar_defaults: tuple[float, ...] = ()  # without them, a scalar defaults to None, which reaches the kernel as 0
+    scalar_types: tuple[Scalar, ...] = ()  # one for each of `scalars`
+    pools: tuple[str, ...] = ()  # the inputs that are too large to copy, and of which a call touches only a part
 
     @property
-    def numbers(self) -> dict[str, float]:
-        """The scalars that have defaults. Passing None gives those too."""
-        return dict(zip(self.scalars, self.scalar_defaults, strict=False))
+    def typed_scalars(self) -> dict[str, Scalar]:
+        return dict(zip(self.scalars, self.scalar_types, strict=True))
+
+    @property
+    def scalar_defaults(self) -> dict[str, float | int | bool]:
+        """Those of the scalars that have one. Passing None gives it too."""
+        return {name: each.default for name, each in self.typed_scalars.items() if each.default is not None}
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -130,7 +76,8 @@ class Signature(NamedTuple):
     def defaults(self) -> dict[str, str | float | None]:
         """The keyword-only parameters."""
         keywords = {name: value for name, value in self.selection(()).items() if name not in self.positional}
-        return {**keywords, **dict.fromkeys([*self.scalars, *["out"] * self.takes_out]), **self.numbers}
+        scalars = {name: each.default for name, each in self.typed_scalars.items() if name not in self.positional}
+        return {**keywords, **scalars, **({"out": None} if self.takes_out else {})}
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -151,7 +98,7 @@ class Signature(NamedTuple):
     @property
     def any_when_empty(self) -> tuple[str, ...]:
         """The dimensions that every kernel also takes at 0: the ranged ones, and those of an optional tensor alone."""
-        required = {name for tensor in self.forms[0].tensors if not tensor.optional for name in tensor.dims}
+        required = {name for tensor in self.forms[0].tensors if not tensor.optional for name in tensor.names}
         return tuple(dim.name for dim in self.dims if dim.ranged or dim.name not in required)
 
     @property
@@ -168,8 +115,9 @@ class Signature(NamedTuple):
         return self.selections.index(self.selection(options))
 
     def settings(self, key: Key) -> dict[str, Any]:
-        """What a call at a key passes beside its tensors."""
-        return {**self.selection(key.options), **self.numbers, **{name: key.size(name) for name in self.sizes}}
+        """What a call at a key passes beside its tensors, but for the scalars that have no default."""
+        sizes = {name: key.size(name) for name in self.sizes}
+        return {**self.selection(key.options), **self.scalar_defaults, **sizes}
 
     def arrange(self, inputs: Sequence[Any], settings: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and the keyword arguments of a call."""
@@ -180,8 +128,8 @@ class Signature(NamedTuple):
         return next(form for form in self.forms if (form.dtype, form.options) == (dtype, options))
 
     def has_call_of(self, other: "Signature") -> bool:
-        """Whether they differ in no more than their summaries."""
-        return self._replace(summary=other.summary) == other
+        """Whether a caller could not tell them apart."""
+        return self._replace(summary=other.summary, pools=other.pools) == other
 
     def fits(self, variant: Variant) -> bool:
         """Whether a spec could give a variant, which may be from an earlier declaration."""
@@ -205,6 +153,20 @@ class Signature(NamedTuple):
         fixed = tuple(item for item, dim in zip(key.dims, self.dims, strict=True) if not dim.ranged)
         return key._replace(dims=fixed)
 
+    def solutions(self, form: Form) -> list[Solution]:
+        """For the dimensions that a call might show only inside an expression."""
+        inputs = form.tensors[: len(self.inputs)]
+        shown = {*self.sizes, *(size for tensor in inputs if not tensor.optional for size in tensor.sizes)}
+        multiples = {dim.name: dim.multiple for dim in self.dims}
+        found = []
+        for size in dict.fromkeys(size for tensor in inputs for size in tensor.sizes):
+            if not isinstance(size, Operation):
+                continue
+            for name in (name for name in names_in(size) if name not in shown):
+                if (inverse := solve(size, name, SHOWN, multiples.get(name, 1))) is not None:
+                    found.append(Solution(name, size, inverse))
+        return found
+
     def violation(self, sizes: Mapping[str, int]) -> Violation | None:
         for name, _, _, multiple, at_most in self.dims:
             if sizes[name] % multiple:
@@ -213,14 +175,33 @@ class Signature(NamedTuple):
                 return Violation((name, at_most), f"{name}={sizes[name]} must be at most {at_most}={sizes[at_most]}")
         return None
 
+    def impossible_size(self, form: Form, sizes: Mapping[str, int]) -> Violation | None:
+        """An expression that gives no size at these dimensions. One that needs another dimension is passed over."""
+        for tensor in form.tensors:
+            for text, size in zip(tensor.dims, tensor.sizes, strict=True):
+                names = tuple(names_in(size))
+                if not isinstance(size, Operation) or not all(name in sizes for name in names):
+                    continue
+                where = ", ".join(f"{name}={sizes[name]}" for name in names)
+                try:
+                    if evaluate(size, sizes) < 0:
+                        return Violation(names, f"{text} is negative at {where}")
+                except ZeroDivisionError:
+                    return Violation(names, f"{text} divides by 0 at {where}")
+        return None
+
     def check_names(self) -> None:
         """These names go into generated Python and C, so they must be plain identifiers."""
         named = [*(dim.name for dim in self.dims), *(each.name for each in self.keywords)]
         for name in (self.op, *self.tensors, *self.mutates, *self.positional, *self.scalars, *named):
             if not (name.isascii() and name.isidentifier()) or name.startswith("_") or keyword.iskeyword(name):
                 raise ValueError(f"{name!r} is not a valid name in an op's signature")
-        if not all(type(value) is float and math.isfinite(value) for value in self.scalar_defaults):
-            raise ValueError("a scalar's default must be a finite number")
+        for name, scalar in self.typed_scalars.items():
+            if scalar.dtype not in SCALAR_DTYPES:
+                raise ValueError(f"the scalar {name} must have one of the dtypes {', '.join(SCALAR_DTYPES)}")
+            if scalar.default is not None and not scalar.takes(scalar.default):
+                wanted = "finite number" if scalar.python_type is float else f"value of {scalar.dtype}"
+                raise ValueError(f"a scalar's default must be a {wanted}, and that of {name} is not")
         if self.op in RESERVED_NAMES:
             raise ValueError(f"{self.op!r} is reserved, and cannot name an op")
         if len(self.selections) > MAX_SELECTIONS:
@@ -231,8 +212,9 @@ class Signature(NamedTuple):
             {"dtype": form.dtype, "options": dict(form.options), "tensors": [t._asdict() for t in form.tensors]}
             for form in self.forms
         ]
-        dims, keywords = ([each._asdict() for each in part] for part in (self.dims, self.keywords))
-        data = {**self._asdict(), "dims": dims, "keywords": keywords, "forms": forms}
+        data = {**self._asdict(), "forms": forms}
+        for field in ("dims", "keywords", "scalar_types"):
+            data[field] = [each._asdict() for each in data[field]]
         return {name: value for name, value in data.items() if value or name not in self._field_defaults}
 
     @staticmethod
@@ -244,6 +226,14 @@ class Signature(NamedTuple):
             Form(form["dtype"], tuple(form["options"].items()), tuple(map(Tensor.from_json, form["tensors"])))
             for form in data["forms"]
         )
+        if unknown := {tensor.dtype for form in fields["forms"] for tensor in form.tensors} - DTYPES.keys():
+            raise ValueError(f"{min(unknown)!r} is not a dtype")
+        if "scalar_types" in data:
+            fields["scalar_types"] = tuple(Scalar(**each) for each in data["scalar_types"])
+        else:
+            # In format 1 every scalar is a float, and either all have defaults or none has.
+            defaults = fields.pop("scalar_defaults", [None] * len(data["scalars"]))
+            fields["scalar_types"] = tuple(Scalar("float64", each, optional=each is None) for each in defaults)
         signature = Signature(**fields)
         signature.check_names()
         return signature

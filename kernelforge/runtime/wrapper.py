@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from kernelforge.runtime import manual, source
+from kernelforge.runtime import docstrings, wrapper_source
 from kernelforge.runtime.arguments import check_tensor, plain_bool
 from kernelforge.runtime.dispatch import Dispatcher
 from kernelforge.runtime.native import DRY_RUN, selecting
@@ -30,7 +30,7 @@ class _Traced(ModuleType):
     def call(self) -> Callable[..., Any]:
         from kernelforge.runtime.tracing import make_traced
 
-        return make_traced(self._dispatcher.signature, make_front(self._dispatcher, self._mode), self._handle)
+        return make_traced(self._dispatcher.signature, make_wrapper(self._dispatcher, self._mode), self._handle)
 
 
 def _is_optional(signature: Signature, name: str) -> bool:
@@ -53,7 +53,7 @@ def _call(signature: Signature, mode: int, selector: int) -> list[str]:
     ]
     values = ", ".join([*signature.tensors, *signature.scalars, *signature.sizes, *pointers])
     launch = f"_failure = _entries[{signature.inputs[0]}.get_device()]({mode | selecting(selector)}, {values}"
-    allocating = [source.allocation(signature, selector), f"{launch})"] if signature.outputs else [f"{launch})"]
+    allocating = [wrapper_source.allocation(signature, selector), f"{launch})"] if signature.outputs else [f"{launch})"]
     if not signature.takes_out:
         return allocating
     into_out = [_check(signature, "out"), f"{signature.outputs[0]} = out", f"{launch}, out._cdata)"]
@@ -61,13 +61,13 @@ def _call(signature: Signature, mode: int, selector: int) -> list[str]:
 
 
 def _body(signature: Signature, mode: int) -> list[str]:
-    outputs, arguments = ", ".join(signature.outputs), source.arguments(signature)
+    outputs, arguments = ", ".join(signature.outputs), wrapper_source.arguments(signature)
     steps = [_check(signature, name) for name in signature.inputs]
     steps += [f"if _forward_ad._current_level >= 0: _blame({arguments})"]
     flags = [name for name, value in signature.selection(()).items() if isinstance(value, bool)]
     steps += [f"if {name} is not True and {name} is not False: {name} = _plain_bool({name})" for name in flags]
-    steps += [f"if {name} is None: {name} = {value!r}" for name, value in signature.numbers.items()]
-    steps += source.for_each_selection(signature, functools.partial(_call, signature, mode), "raise ValueError")
+    steps += [f"if {name} is None: {name} = {value!r}" for name, value in signature.scalar_defaults.items()]
+    steps += wrapper_source.for_each_selection(signature, functools.partial(_call, signature, mode), "raise ValueError")
     changed = [] if mode & DRY_RUN else [*signature.mutates, *["out"] * signature.takes_out]
     return [
         "try:",
@@ -81,7 +81,7 @@ def _body(signature: Signature, mode: int) -> list[str]:
     ]
 
 
-def make_front(dispatcher: Dispatcher, mode: int, handle: int | None = None) -> Callable[..., Any]:
+def make_wrapper(dispatcher: Dispatcher, mode: int, handle: int | None = None) -> Callable[..., Any]:
     """With the `handle` of a loaded release, the function hands a call that is being traced to a torch op."""
     signature, body = dispatcher.signature, _body(dispatcher.signature, mode)
     names: dict[str, Any] = {
@@ -101,6 +101,6 @@ def make_front(dispatcher: Dispatcher, mode: int, handle: int | None = None) -> 
         names |= {"_in_dynamo": torch.compiler.is_dynamo_compiling, "_traced": _Traced(dispatcher, mode, handle)}
         passed = ", ".join(signature.arguments)
         body.insert(0, f"if _in_dynamo() or _dispatch_modes() or _in_jit_trace(): return _traced.call({passed})")
-    front = source.define(signature, manual.header(signature), body, names)
-    front.__doc__ = manual.docstring(signature)
-    return front
+    wrapper = wrapper_source.define(signature, docstrings.header(signature), body, names)
+    wrapper.__doc__ = docstrings.docstring(signature)
+    return wrapper

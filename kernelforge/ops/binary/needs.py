@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from kernelforge.ops.model import Model, Need, up_to
+from kernelforge.frontend.language_model import Model, Need, up_to
 
 
 def needs(model: Model) -> Iterator[Need]:

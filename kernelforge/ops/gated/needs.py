@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from kernelforge.errors import quote
-from kernelforge.ops.model import Model, Need, up_to
+from kernelforge.frontend.language_model import Model, Need, up_to
 
 _OPS = {
     "silu": "silu_and_mul",

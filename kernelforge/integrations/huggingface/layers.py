@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterator
 
 from kernelforge.errors import quote
-from kernelforge.ops.model import FeedForward, Rotary
-from kernelforge.spec.model_config import ModelConfig
+from kernelforge.frontend.language_model import FeedForward, Rotary
+from kernelforge.integrations.huggingface.config import ModelConfig
 
 Rotaries = Iterator[Rotary | str]
 FeedForwards = Iterator[FeedForward | str]

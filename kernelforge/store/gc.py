@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelforge.errors import CacheError
-from kernelforge.store import claims, documents, files, history
+from kernelforge.store import documents, files, gc_protection, history
 from kernelforge.store.cache import Cache
 
 #: No writer takes this long over one file, so an older staged one, claim or bin is a dead writer's.
@@ -52,7 +52,7 @@ def _files_of(cache: Cache, release_id: str) -> set[Path]:
 def _needed(cache: Cache, keep: int, since: float, files_of: Callable[[str], set[Path]]) -> tuple[list[str], set[Path]]:
     """The releases to keep, and their files. One that was current after `since` may have a reader, and so stays."""
     # A publisher drops its claim once it has made its generation, so the claims are read first.
-    needed, highest = claims.claimed(cache.path), cache.highest()
+    needed, highest = gc_protection.claimed(cache.path), cache.highest()
     kept, was_current = dict.fromkeys([cache.current().id] if highest else []), True
     for number, generation in history.readable_generations(cache):
         if was_current or generation.release in kept or len(kept) < keep:
@@ -76,7 +76,7 @@ def _unneeded(cache: Cache, needed: Collection[Path], highest: int) -> Iterator[
 
 
 def _leftovers(cache: Cache) -> Iterator[Path]:
-    prefixes = "|".join(map(re.escape, (files.STAGING_PREFIX, claims.CLAIM_PREFIX, claims.BIN_PREFIX)))
+    prefixes = "|".join(map(re.escape, (files.STAGING_PREFIX, gc_protection.CLAIM_PREFIX, gc_protection.BIN_PREFIX)))
     for folder in (cache.path, *(cache.path / name for name in _OURS), *cache.tuning.glob("*/")):
         for name in files.names_in(folder):
             is_ours = re.fullmatch(rf"({prefixes})[0-9a-f]{{24}}", name)
@@ -85,8 +85,8 @@ def _leftovers(cache: Cache) -> Iterator[Path]:
 
 
 def _remove(path: Path, into: Path) -> None:
-    if path.name.startswith(claims.BIN_PREFIX):
-        claims.delete_bin(path)
+    if path.name.startswith(gc_protection.BIN_PREFIX):
+        gc_protection.delete_bin(path)
     elif path.name.startswith(files.STAGING_PREFIX) and path.is_dir():
         shutil.rmtree(path)
     else:
@@ -99,7 +99,7 @@ def collect(cache: Cache, *, keep: int, min_age: float, dry_run: bool) -> Collec
         raise CacheError(f"{cache.path} is not a cache")
     since, removed = time.time() - min_age, dict[Path, int]()
     while True:
-        with contextlib.nullcontext() if dry_run else claims.new_bin(cache.path) as into:
+        with contextlib.nullcontext() if dry_run else gc_protection.new_bin(cache.path) as into:
             highest, files_of = cache.highest(), functools.cache(functools.partial(_files_of, cache))
             kept, needed = _needed(cache, keep, since, files_of)
             old = [path for path in _unneeded(cache, needed, highest) if not _changed_since(path, since)]

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.loader import by_name
 from kernelforge.keys import Key, Span, Variant
-from kernelforge.ops.declaration import Op
-from kernelforge.ops.plugins import by_name
 from kernelforge.progress import SILENT, Progress
 from kernelforge.targets import Target
 

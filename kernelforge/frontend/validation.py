@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from kernelforge.errors import BuildError, SpecError, describe_error, printable
+from kernelforge.frontend.declaration import FLOAT_DTYPES, Op
 from kernelforge.keys import Config, Key
-from kernelforge.ops.declaration import FLOAT_DTYPES, Op
 from kernelforge.signature import ITEM_BYTES, RESERVED_NAMES, Dim, Tensor
 from kernelforge.targets import Target
 
@@ -67,7 +67,7 @@ def _signature_problems(op: Op) -> Iterator[str]:
         yield "positional must hold every input, and otherwise only keywords and dimensions"
     for at, dim in enumerate(op.dims):
         earlier = [None, *keyed[:at]]
-        if dim.name in earlier or dim.at_most not in (None, *keyed) or dim.multiple < 1:
+        if dim.name in earlier or dim.at_most not in (None, *keyed, *op.unkeyed_dims) or dim.multiple < 1:
             yield f"the dimension {dim.name} is declared twice, or its at_most or multiple is wrong"
         if isinstance(dim.default, str) and dim.default not in earlier:
             yield f"the default of {dim.name} must be a size or an earlier dimension"

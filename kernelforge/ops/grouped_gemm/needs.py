@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
-from kernelforge.ops import known_ops
-from kernelforge.ops.model import Model, Need, up_to
+from kernelforge.frontend.language_model import Model, Need, up_to
+from kernelforge.frontend.loader import known_ops
 
 
 def needs(model: Model) -> Iterator[Need]:

@@ -7,16 +7,16 @@ from typing import NamedTuple
 import torch
 
 from kernelforge.errors import CacheError, KernelForgeError
+from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.loader import FOLDER, describe_plugin, op_behind
 from kernelforge.keys import Key, Variant
-from kernelforge.ops.declaration import Op
-from kernelforge.ops.plugins import FOLDER, describe_plugin, op_behind
 from kernelforge.runtime.native import Native, map_library
 from kernelforge.store import host
 from kernelforge.store.release import Library
 from kernelforge.tuner.case import Case
 from kernelforge.tuner.check import WrongResultError, memory_needed
 from kernelforge.tuner.device import Device
-from kernelforge.tuner.trials import native_caller
+from kernelforge.tuner.pinned import native_caller
 
 #: The bytes and FLOPs that a case may take beyond those of its smallest key.
 _BUDGETS = {"cuda": (4 << 30, 1 << 39), "cpu": (1 << 26, 1 << 28)}

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kernelforge.keys import Key
-from kernelforge.signature import Form, Signature, Tensor
+from kernelforge.signature.call import Signature
+from kernelforge.signature.parameters import Form, Tensor
 
 
 class Misfit(NamedTuple):

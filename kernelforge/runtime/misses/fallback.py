@@ -10,7 +10,7 @@ from kernelforge.signature import Signature
 from kernelforge.store.release import Library
 
 if TYPE_CHECKING:
-    from kernelforge.ops.reference import Reference
+    from kernelforge.frontend.reference import Reference
 
 
 class NoFallbackError(Exception):
@@ -29,7 +29,7 @@ def find_reference(signature: Signature, libraries: Iterable[Library], device: t
     library = next(iter(libraries), None)
     lack = f"this kernelforge has no reference for {signature.op}"
     try:
-        from kernelforge.ops.plugins import available_ops, op_behind
+        from kernelforge.frontend.loader import available_ops, op_behind
 
         op = op_behind(signature.op, library.plugin) if library else available_ops().get(signature.op)
         if op is None or op.signature.tensors != signature.tensors:

@@ -7,7 +7,7 @@ import torch
 
 from kernelforge.errors import printable
 from kernelforge.keys import Key, Span, Variant
-from kernelforge.runtime.miss_log import MissedKey, range_end
+from kernelforge.runtime.misses.log import MissedKey, range_end
 from kernelforge.signature import Signature
 from kernelforge.store.release import Library, Served
 

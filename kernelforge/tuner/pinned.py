@@ -9,8 +9,8 @@ from kernelforge.compiler.build import Builder
 from kernelforge.compiler.link import LinkPlan
 from kernelforge.compiler.objects import plan_objects
 from kernelforge.errors import LaunchError
+from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.keys import Key
-from kernelforge.ops.declaration import Kernel, Op
 from kernelforge.runtime.native import PDL, Native, map_library, pinned, selecting
 from kernelforge.targets import Target
 
@@ -40,7 +40,7 @@ def native_caller(
 ) -> Callable[..., str | None]:
     """Takes the inputs and outputs, and returns the library's answer. With no kernel's index, the library picks one."""
     mode = selecting(op.signature.selector(key.options)) | (0 if kernel is None else pinned(kernel)) | PDL * pdl
-    numbers = [*map(op.signature.numbers.get, op.scalars), *map(key.size, op.signature.sizes)]
+    numbers = [*map(op.signature.scalar_defaults.get, op.scalars), *map(key.size, op.signature.sizes)]
     return lambda *tensors: native.call(mode, *tensors, *numbers)
 
 

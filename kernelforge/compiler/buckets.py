@@ -8,8 +8,8 @@ from kernelforge.compiler.choose import Chooser, candidates
 from kernelforge.compiler.link import LinkPlan, Route
 from kernelforge.compiler.objects import plan_objects
 from kernelforge.errors import BuildError, printable
+from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.keys import Span
-from kernelforge.ops.declaration import Kernel, Op
 from kernelforge.spec import Request
 from kernelforge.store.release import Bucket, Choice, Served
 from kernelforge.targets import Target

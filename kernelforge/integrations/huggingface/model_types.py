@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from kernelforge.integrations.huggingface import layers
+from kernelforge.integrations.huggingface.config import ModelConfig
 from kernelforge.keys import Json
-from kernelforge.spec import model_layers as layers
-from kernelforge.spec.model_config import ModelConfig
 
 
 class ModelType(NamedTuple):

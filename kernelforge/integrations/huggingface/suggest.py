@@ -5,13 +5,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kernelforge.errors import quote
+from kernelforge.frontend.declaration import FLOAT_DTYPES
+from kernelforge.frontend.language_model import FeedForward, Model, Rotary, needs_of
+from kernelforge.frontend.loader import known_ops
+from kernelforge.integrations.huggingface.config import ModelConfig, read_config
+from kernelforge.integrations.huggingface.layers import layer_overrides, rope_parameters
+from kernelforge.integrations.huggingface.model_types import (
+    DEFAULT_TEXT_TYPES,
+    FIXED_TEXT_TYPES,
+    FLAT_TYPES,
+    KNOWN_TYPES,
+    ModelType,
+)
 from kernelforge.keys import Variant
-from kernelforge.ops import known_ops
-from kernelforge.ops.declaration import FLOAT_DTYPES
-from kernelforge.ops.model import FeedForward, Model, Rotary, needs_of
-from kernelforge.spec.model_config import ModelConfig, read_config
-from kernelforge.spec.model_layers import layer_overrides, rope_parameters
-from kernelforge.spec.model_types import DEFAULT_TEXT_TYPES, FIXED_TEXT_TYPES, FLAT_TYPES, KNOWN_TYPES, ModelType
 from kernelforge.spec.reader import MAX_SIZE
 from kernelforge.spec.suggestion import Suggestion
 

@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.keys import Config, Key, Options
-from kernelforge.signature import ITEM_BYTES, Dim, Form, Keyword, Signature, Tensor
+from kernelforge.signature import ITEM_BYTES, Dim, Form, Keyword, Scalar, Signature, Tensor
+from kernelforge.signature.expressions import evaluate
 from kernelforge.targets import Target
 
 if TYPE_CHECKING:
-    from kernelforge.ops.reference import Reference
+    from kernelforge.frontend.reference import Reference
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32")
 
@@ -48,10 +49,12 @@ class Op:
     implied: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     inputs: tuple[str, ...]
     mutates: tuple[str, ...] = ()
-    #: The required parameters, where keywords or dimensions stand among the inputs.
+    #: The inputs that are too large to copy, and of which a call touches only a part, such as a KV cache.
+    pools: tuple[str, ...] = ()
+    #: The required parameters, where keywords, dimensions or scalars stand among the inputs.
     positional: tuple[str, ...] = ()
-    #: Keyword numbers, with their defaults. Those of a tuple default to None, which reaches the kernel as 0.
-    scalars: Mapping[str, float] | tuple[str, ...] = ()
+    #: A plain number is a float's default. The floats of a tuple default to None, which reaches the kernel as 0.
+    scalars: Mapping[str, Scalar | float] | tuple[str, ...] = ()
     outputs: tuple[str, ...]
     takes_out: bool = False
     out_may_be: tuple[str, ...] = ()
@@ -81,13 +84,15 @@ class Op:
             # An implied option that changes no tensor needs no kernel of its own.
             identity = dtype, *values[: len(self.options)], ordered
             forms.setdefault(identity, Form(dtype, self.key_options(chosen), ordered))
+        scalars = self._typed_scalars()
+        required = [name for name, scalar in scalars.items() if scalar.is_required]
         signature = Signature(
             op=self.name,
             summary=self.summary,
             dims=tuple(self.dims),
             inputs=tuple(self.inputs),
             mutates=tuple(self.mutates),
-            positional=tuple(self.positional or self.inputs),
+            positional=tuple(self.positional or [*self.inputs, *required]),
             scalars=tuple(self.scalars),
             keywords=tuple(Keyword(name, self.options[name]) for name in self.keywords),
             implied=tuple(self.implied),
@@ -95,10 +100,22 @@ class Op:
             takes_out=self.takes_out,
             out_may_be=tuple(self.out_may_be),
             forms=tuple(forms.values()),
-            scalar_defaults=tuple(map(float, self.scalars.values())) if isinstance(self.scalars, Mapping) else (),
+            scalar_types=tuple(scalars.values()),
+            pools=tuple(self.pools),
         )
         signature.check_names()
         return signature
+
+    def _typed_scalars(self) -> dict[str, Scalar]:
+        if not isinstance(self.scalars, Mapping):
+            return dict.fromkeys(self.scalars, Scalar("float64", optional=True))
+        typed = {}
+        for name, given in self.scalars.items():
+            scalar = given if isinstance(given, Scalar) else Scalar("float64", given)
+            if scalar.dtype in ("float32", "float64") and type(scalar.default) is int:
+                scalar = scalar._replace(default=float(scalar.default))
+            typed[name] = scalar
+        return typed
 
     def untuned(self, key: Key, target: Target) -> Config:
         return self.default(key, target) if self.default else self.configs(self.signature.family(key), target)[0]
@@ -110,17 +127,16 @@ class Op:
 
     def bytes_moved(self, key: Key) -> int:
         """The traffic of a call that reads each input once and writes each result once."""
-
-        def size(dim: str) -> int:
-            return int(dim) if dim.isdigit() else key.size(self.unkeyed_dims.get(dim, dim))
-
+        sizes = dict(key.dims) | {name: key.size(touched) for name, touched in self.unkeyed_dims.items()}
         tensors = dict(zip(self.signature.tensors, self.signature.form(key.dtype, key.options).tensors, strict=True))
         touched = [tensors[name] for name in self.signature.inputs + self.signature.results]
-        whole = sum(ITEM_BYTES[tensor.dtype] * math.prod(map(size, tensor.dims)) for tensor in touched)
+        whole = sum(
+            ITEM_BYTES[tensor.dtype] * math.prod(evaluate(size, sizes) for size in tensor.sizes) for tensor in touched
+        )
         return whole - self.untouched_bytes(key)
 
     def reference(self) -> "Reference":
         """The op in plain torch. This imports torch."""
-        from kernelforge.ops.reference import load_reference
+        from kernelforge.frontend.reference import load_reference
 
         return load_reference(self.package, self.name)

@@ -1,4 +1,4 @@
-"""Users' ops: from a folder that a spec names, or from an installed package's entry point."""
+"""Loading ops: built-in ones, those of a folder that a spec names, and those of an installed package's entry point."""
 
 import ast
 import functools
@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelforge.errors import SpecError, describe_error, printable, unknown_name
-from kernelforge.ops import known_ops
-from kernelforge.ops.declaration import Op
-from kernelforge.ops.vetting import vetted
+from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.validation import vetted
 from kernelforge.store.files import checksum
 
 API_VERSION = 1
@@ -92,6 +91,18 @@ def _ops_in(package: str, plugin: str) -> dict[str, Op]:
     if len(by_name := {op.name: op for op in checked}) < len(checked):
         raise SpecError("two of its OPS have the same name")
     return by_name
+
+
+def builtin_families() -> list[str]:
+    """Their packages. They are found without being listed anywhere."""
+    folder = Path(__file__).parent.parent / "ops"
+    return sorted(f"kernelforge.ops.{path.parent.name}" for path in folder.glob("*/op.py"))
+
+
+@functools.cache
+def known_ops() -> dict[str, Op]:
+    """Every built-in op by name."""
+    return {name: op for package in builtin_families() for name, op in _ops_in(package, "").items()}
 
 
 def load_folder(folder: Path) -> dict[str, Op]:

@@ -1,12 +1,11 @@
-"""A language model, as the `model.py` of a family of ops sees it when asked what a spec needs."""
+"""A language model, as the `needs.py` of a family of ops sees it when asked what a spec needs."""
 
-import importlib
+import importlib.util
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
+from kernelforge.frontend.loader import builtin_families, known_ops
 from kernelforge.keys import Span, Variant
-from kernelforge.ops import known_ops
 
 
 class Rotary(NamedTuple):
@@ -57,5 +56,6 @@ def up_to(op: str, dtype: str, options: Mapping[str, str] | None = None, /, **si
 
 
 def needs_of(model: Model) -> Iterator[Need]:
-    for path in sorted(Path(__file__).parent.glob("*/model.py")):
-        yield from importlib.import_module(f"{__package__}.{path.parent.name}.model").needs(model)
+    for package in builtin_families():
+        if importlib.util.find_spec(f"{package}.needs"):
+            yield from importlib.import_module(f"{package}.needs").needs(model)

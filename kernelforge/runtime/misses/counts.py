@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelforge.errors import FallbackWarning, MissLogWarning, printable
 from kernelforge.runtime.locks import fork_safe_lock
-from kernelforge.runtime.miss_log import MissedKey, MissLog
+from kernelforge.runtime.misses.log import MissedKey, MissLog
 
 #: Past this many keys, the size that grows with the load is rounded up. Past twice as many, new keys are not counted.
 EXACT_KEYS = 10_000

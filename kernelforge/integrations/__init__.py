@@ -1,0 +1,1 @@
+"""What knows other projects: Hugging Face configs, and their RoPE tables."""

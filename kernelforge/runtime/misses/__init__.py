@@ -1,0 +1,1 @@
+"""Calls that no kernel serves: counting, logging and describing them, and serving them with torch."""
