@@ -24,8 +24,11 @@ class Bundle(NamedTuple):
     @property
     def contents(self) -> dict[str, bytes]:
         """Those, and the files that make a cache of them."""
-        generation = {documents.generation_file(1): Generation(self.release.id).to_bytes()}
-        return {**self.parts, **generation, documents.FORMAT_FILE: documents.format_document()}
+        return {
+            **self.parts,
+            documents.generation_file(1): Generation.of(self.release).to_bytes(),
+            documents.FORMAT_FILE: documents.format_document(self.release.format),
+        }
 
 
 def make_bundle(cache: Cache, release_id: str | None, targets: Collection[str] = ()) -> Bundle:

@@ -53,16 +53,22 @@ class Cache:
     def format_path(self) -> Path:
         return self.path / documents.FORMAT_FILE
 
+    def _stated_format(self) -> int:
+        return documents.check_format(self.format_path, files.decode(self.format_path, files.read(self.format_path)))
+
     def check_format(self, *, required: bool = False) -> None:
         if required or os.path.exists(self.format_path):
-            documents.check_format(self.format_path, files.decode(self.format_path, files.read(self.format_path)))
+            self._stated_format()
 
-    def prepare(self) -> None:
-        """Make the folder ready for writing."""
-        try:
-            self.check_format(required=True)
-        except files.DamagedError:
-            files.write(self.format_path, documents.format_document())
+    def prepare(self, coming: Release | None = None) -> None:
+        """Make the folder ready for writing, or for publishing a release."""
+        stated = None
+        with contextlib.suppress(files.DamagedError):
+            stated = self._stated_format()
+        if stated is None or (coming and coming.format != stated):
+            wanted = documents.folder_format(self.generations(), self.generation, coming)
+            if wanted != stated:
+                files.write(self.format_path, documents.format_document(wanted))
 
     # Objects. A damaged one counts as absent, so the next build that needs it replaces it.
 
@@ -101,7 +107,7 @@ class Cache:
                     found[library.checksum] = self.read_library(library)
 
         # An executor would refuse work once the main thread has ended, and a container may allow no more threads.
-        threads = [threading.Thread(target=read_some) for _ in libraries[:_READING_THREADS]]
+        threads = [threading.Thread(target=read_some) for _ in range(min(len(libraries), _READING_THREADS))]
         with contextlib.suppress(RuntimeError):
             for thread in threads:
                 thread.start()

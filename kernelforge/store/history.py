@@ -15,11 +15,11 @@ def publish(cache: Cache, release: Release, number: int, restores: int | None = 
 
     False means that another writer came first, so the caller must look at the cache again.
     """
-    generation = Generation(release.id, restores)
-    with gc_protection.claim(
-        cache.path, [cache.manifest_path(release.id), *map(cache.library_path, release.libraries)]
-    ):
+    generation = Generation.of(release, restores)
+    needed = [cache.manifest_path(release.id), *map(cache.library_path, release.libraries)]
+    with gc_protection.claim(cache.path, needed):
         manifest = _check(cache, release)
+        cache.prepare(release)
         if cache.highest() >= number or not files.create(cache.generation_path(number), generation.to_bytes()):
             return False
     # Where machines share a volume that is slow to show one another's changes, two may have created it.

@@ -9,6 +9,10 @@ from kernelforge.keys import Config, Json, Span, Variant
 from kernelforge.signature import Signature
 from kernelforge.targets import best_target
 
+#: The format of what is built today, and the newest that can be read.
+FORMAT = 2
+FIRST_FORMAT = 1
+
 _WORD = re.compile(r"[A-Za-z0-9_]{1,40}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
@@ -24,7 +28,9 @@ class Choice(NamedTuple):
 
 
 def describe_origin(tuned_on: str | None, stale: bool) -> str:
-    return "untuned default" if tuned_on is None else f"tuned on {tuned_on}" + " (stale)" * stale
+    if tuned_on is None:
+        return "untuned default"
+    return f"tuned on {tuned_on} (stale)" if stale else f"tuned on {tuned_on}"
 
 
 class Bucket(NamedTuple):
@@ -77,6 +83,10 @@ class Library(NamedTuple):
     parts: Mapping[str, str] = MappingProxyType({})
     #: Where its op came from, unless that is built in.
     plugin: str = ""
+    #: The format that it was built in. It keeps that in every later release that holds it.
+    format: int = FORMAT
+    #: For an earlier format: the signature as that format spells it, so that its entry is written back unchanged.
+    stored_signature: Json | None = None
 
     @property
     def op(self) -> str:
@@ -87,9 +97,15 @@ class Library(NamedTuple):
         return f"{self.op}-{self.target}-{self.checksum[:16]}.so"
 
     def to_json(self) -> Json:
-        served = [item.to_json() for item in self.served]
-        data = {**self._asdict(), "signature": self.signature.to_json(), "served": served, "parts": dict(self.parts)}
-        return {name: value for name, value in data.items() if value or name != "plugin"}
+        data = self._asdict()
+        data["signature"] = data.pop("stored_signature") or self.signature.to_json()
+        data["served"] = [item.to_json() for item in self.served]
+        data["parts"] = dict(self.parts)
+        if not self.plugin:
+            del data["plugin"]
+        if self.format == FIRST_FORMAT:
+            del data["format"]
+        return data
 
     @staticmethod
     def all_from_json(entries: Iterable[Json]) -> tuple["Library", ...]:
@@ -102,17 +118,34 @@ class Library(NamedTuple):
                 if not pattern.fullmatch(name):
                     raise ValueError(f"{name!r} is not a plain name")
             # An op's libraries for several targets are neighbours, and mostly alike.
-            is_known, serves_the_same = (
-                name in previous and data[name] == previous[name] for name in ("signature", "served")
-            )
-            fields: Json = {
-                name: data[name] if name != "plugin" else str(data.get(name, "")) for name in Library._fields
-            }
-            fields["signature"] = libraries[-1].signature if is_known else Signature.from_json(data["signature"])
-            fields["served"] = libraries[-1].served if serves_the_same else tuple(map(Served.from_json, data["served"]))
-            fields["objects"] = tuple(data["objects"])
+            if libraries and data["signature"] == previous["signature"]:
+                signature = libraries[-1].signature
+            else:
+                signature = Signature.from_json(data["signature"])
+            if libraries and data["served"] == previous["served"]:
+                served = libraries[-1].served
+            else:
+                served = tuple(map(Served.from_json, data["served"]))
             major, minor = map(int, data["glibc"])
-            libraries.append(Library(**{**fields, "glibc": (major, minor), "cuda": int(data["cuda"])}))
+            built_in = int(data.get("format", FIRST_FORMAT))
+            libraries.append(
+                Library(
+                    target=data["target"],
+                    machine=data["machine"],
+                    key=data["key"],
+                    checksum=data["checksum"],
+                    signature=signature,
+                    served=served,
+                    glibc=(major, minor),
+                    cuda=int(data["cuda"]),
+                    objects=tuple(data["objects"]),
+                    routes=data["routes"],
+                    parts=data["parts"],
+                    plugin=str(data.get("plugin", "")),
+                    format=built_in,
+                    stored_signature=data["signature"] if built_in < FORMAT else None,
+                )
+            )
             previous = data
         return tuple(libraries)
 
@@ -120,6 +153,11 @@ class Library(NamedTuple):
 class Release(NamedTuple):
     id: str
     libraries: tuple[Library, ...]
+
+    @property
+    def format(self) -> int:
+        """The oldest format that can hold it."""
+        return max((library.format for library in self.libraries), default=FIRST_FORMAT)
 
     @property
     def targets(self) -> list[str]:

@@ -13,6 +13,7 @@ from fsspec.implementations.local import LocalFileSystem
 from kernelforge.errors import CacheError, printable
 from kernelforge.store import documents, files
 from kernelforge.store.documents import Generation
+from kernelforge.store.release import Release
 
 _SECRETS = re.compile(r"(?<=://)[^/@]*(?=@)|(?<=\?).*")
 _MOST_CONFLICTS = 8
@@ -41,7 +42,7 @@ class Remote:
             self._system, root = fsspec.url_to_fs(url)
         except Exception as error:
             is_s3 = isinstance(error, ImportError) and url.startswith(("s3:", "s3a:"))
-            advice = "; install it with `pip install 'kernelforge-aot[s3]'`" * is_s3
+            advice = "; install it with `pip install 'kernelforge-aot[s3]'`" if is_s3 else ""
             raise CacheError(f"cannot open {self}: {self._cause(error)}{advice}") from None
         self._root = root.rstrip("/")
 
@@ -133,16 +134,30 @@ class Remote:
             raise files.damaged(self.where(name), "the file is missing")
         return data
 
-    def check_format(self) -> None:
+    def check_format(self) -> int:
+        """Returns the format that it states."""
         where = self.where(documents.FORMAT_FILE)
-        documents.check_format(where, files.decode(where, self.require(documents.FORMAT_FILE)))
+        return documents.check_format(where, files.decode(where, self.require(documents.FORMAT_FILE)))
+
+    def prepare(self, coming: Release) -> None:
+        """Make it ready to take a release."""
+        stated = None
+        with contextlib.suppress(files.DamagedError):
+            stated = self.check_format()
+        if coming.format != stated:
+            wanted = documents.folder_format(self._generations(), self.generation, coming)
+            if wanted != stated:
+                self.write(documents.FORMAT_FILE, documents.format_document(wanted))
+
+    def _generations(self) -> list[int]:
+        return documents.generation_numbers(self.names_in("generations"))
 
     def highest(self) -> int:
-        numbers = documents.generation_numbers(self.names_in("generations"))
+        numbers = self._generations()
         # Some back ends, such as FTP and HTTP, answer a listing that was refused as they do for an absent folder.
         if not numbers and self.read(documents.generation_file(1)) is not None:
             # A first push may have just ended.
-            numbers = documents.generation_numbers(self.names_in("generations"))
+            numbers = self._generations()
             if not numbers:
                 raise self.unlisted(1)
         return max(numbers, default=0)

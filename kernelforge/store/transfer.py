@@ -41,9 +41,8 @@ def _record_names(remote: Remote) -> Iterator[str]:
 
 
 def _push_records(cache: Cache, remote: Remote, progress: Progress) -> Iterator[tuple[str, bytes]]:
-    for folder, op in sorted(
-        {(path.parent, path.name.partition(".")[0]) for path in tuning.record_files(cache.tuning)}
-    ):
+    held = {(path.parent, path.name.partition(".")[0]) for path in tuning.record_files(cache.tuning)}
+    for folder, op in sorted(held):
         name, theirs = f"tuning/{folder.name}/{op}.json", []
         if (data := remote.read(name)) is not None:
             try:
@@ -59,10 +58,7 @@ def push(cache: Cache, remote: Remote, release_id: str | None, progress: Progres
     moved: dict[str, int] = {}
     # A remote that cannot be listed cannot take a release, and that is better found before the upload.
     remote.highest()
-    try:
-        remote.check_format()
-    except files.DamagedError:
-        remote.write(documents.FORMAT_FILE, documents.format_document())
+    remote.prepare(release)
 
     contents = {**parts, **dict(_push_records(cache, remote, progress))}
     with progress.task("pushing", len(contents)) as advance:
@@ -80,7 +76,7 @@ def push(cache: Cache, remote: Remote, release_id: str | None, progress: Progres
 
 def _make_current(remote: Remote, release: Release) -> Release:
     """Returns the release that was current before."""
-    data, taken, stalls = Generation(release.id).to_bytes(), 0, 0
+    data, taken, stalls = Generation.of(release).to_bytes(), 0, 0
     for _ in range(_MOST_RACES):
         highest, current = remote.highest(), NO_RELEASE
         if highest < taken:
@@ -120,9 +116,8 @@ def _fetch(cache: Cache, remote: Remote, release_id: str | None, progress: Progr
     with progress.task("pulling", len(missing)) as advance:
         for library in missing:
             name = documents.library_file(library)
-            cache.write_library(
-                library, data := files.checked(remote.where(name), remote.require(name), library.checksum)
-            )
+            data = files.checked(remote.where(name), remote.require(name), library.checksum)
+            cache.write_library(library, data)
             moved[name] = len(data)
             advance()
     try:

@@ -9,20 +9,18 @@ import sys
 import zipfile
 from pathlib import Path
 
+from packaging.tags import Tag
+from packaging.version import InvalidVersion, Version
+
 from kernelforge.errors import CacheError, quote
 from kernelforge.store import files, host
 from kernelforge.store.bundle import Bundle
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_.][A-Za-z0-9]+)*")
-_NUMBER = "(0|[1-9][0-9]*)"
-#: PEP 440's normal form, without an epoch.
-_VERSION = re.compile(
-    rf"{_NUMBER}(\.{_NUMBER})*((a|b|rc){_NUMBER})?(\.post{_NUMBER})?(\.dev{_NUMBER})?(\+[a-z0-9]+(\.[a-z0-9]+)*)?"
-)
 #: A package of one of these names would hide what it needs.
 _TAKEN = {"kernelforge", "kernelforge_aot", "torch", "tvm_ffi", "platformdirs", *sys.stdlib_module_names}
-#: The first version that reads the present format. Every later one does too.
-_READER = "kernelforge-aot>=0.1.0"
+#: For each format, the first version that reads it. Every later one does too.
+_READERS = {1: "kernelforge-aot>=0.1.0", 2: "kernelforge-aot>=0.2.0"}
 _PACKAGE = '''\
 """Kernels that kernelforge built ahead of time. They need {needs}."""
 
@@ -54,31 +52,43 @@ def package_name(name: str) -> str:
     return package
 
 
+def _is_normal(version: str) -> bool:
+    """Whether a file's name can hold it as it is: PEP 440's normal form, without an epoch."""
+    try:
+        parsed = Version(version)
+    except InvalidVersion:
+        return False
+    # A local part may keep its leading zeros, as in +2026.01.
+    public, _, local = version.partition("+")
+    return public == parsed.public and not parsed.epoch and bool(re.fullmatch(r"[a-z0-9.]*", local))
+
+
 def check_version(version: str) -> str:
-    if not _VERSION.fullmatch(version):
+    if not _is_normal(version):
         raise ValueError(f"{quote(version)} is not a version in normal form, such as 1.2.0 or 2026.12.1+h100")
     return version
 
 
-def _platform_tag(bundle: Bundle) -> str:
+def _tag(bundle: Bundle) -> Tag:
     libraries = bundle.release.libraries
     if len(machines := sorted({library.machine for library in libraries})) != 1:
         raise CacheError(
             f"a wheel is for one CPU architecture, and this release has {' and '.join(machines) or 'none'}"
         )
-    return "manylinux_{}_{}_{}".format(*max(library.glibc for library in libraries), *machines)
+    major, minor = max(library.glibc for library in libraries)
+    return Tag("py3", "none", f"manylinux_{major}_{minor}_{machines[0]}")
 
 
 def write_wheel(bundle: Bundle, folder: Path, name: str, version: str | None) -> Path:
     """The same bundle gives the same bytes. Its libraries link to no Python, so one wheel suits every version."""
     package, release, needs = package_name(name), bundle.release.id, host.describe_needs(bundle.release.libraries)
-    version, tag = check_version(version or f"0+r{release}"), f"py3-none-{_platform_tag(bundle)}"
-    info = f"{package}-{version}.dist-info"
+    version, tag = check_version(version or f"0+r{release}"), _tag(bundle)
+    info, reader = f"{package}-{version}.dist-info", _READERS[bundle.release.format]
     texts = {
         f"{package}/__init__.py": _PACKAGE.format(needs=needs, release=release),
         f"{package}/py.typed": "",
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-        f"Summary: kernelforge release {release}, for {needs}\nRequires-Python: >=3.10\nRequires-Dist: {_READER}\n",
+        f"Summary: kernelforge release {release}, for {needs}\nRequires-Python: >=3.10\nRequires-Dist: {reader}\n",
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: kernelforge\nRoot-Is-Purelib: false\nTag: {tag}\n",
     }
     contents = {f"{package}/bundle/{path}": data for path, data in bundle.contents.items()}
