@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import shutil
 import subprocess
@@ -8,12 +9,24 @@ import pytest
 import torch
 
 import kernelforge
-from kernelforge.targets import CPU
+from kernelforge.compiler.build import Builder
+from kernelforge.frontend.loader import known_ops
+from kernelforge.store.cache import Cache
+from kernelforge.targets import CPU, TARGETS
 from kernelforge.tuner.device import find_device
-from tests.helpers import ROOT, SPECS, add_spec, build
+from tests import compile_cache
+from tests.helpers import OPS, ROOT, add_spec, build, specs_of
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=200)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "cold: really runs the compilers, and takes nothing from the shared compile cache"
+    )
+    compile_cache.prune()
+    compile_cache.use()
 
 
 def pytest_runtest_setup(item):
@@ -24,6 +37,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _own_default_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELFORGE_CACHE", str(tmp_path / "default-cache"))
+
+
+@pytest.fixture(autouse=True)
+def _cold_where_marked(request):
+    with compile_cache.bypassed() if request.node.get_closest_marker("cold") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -37,18 +56,18 @@ def target(device):
 
 
 @pytest.fixture(scope="session")
-def cache_for(pytestconfig):
-    """A cache of the test specs for one target. Tests share it, so they must leave its release alone.
+def cache_for(tmp_path_factory):
+    """`cache_for(target)` is a cache of tests/specs, and `cache_for(target, "add", "rope")` has only those ops.
 
-    It is kept for the next run, which builds only what has changed. `pytest --cache-clear` starts from nothing.
+    Tests share these, so they must leave their releases alone.
     """
 
     @functools.cache
-    def built(target):
-        path = pytestconfig.cache.mkdir("kernels") / target
-        # Of parallel workers, the first builds, and the others find nothing to do.
-        with filelock.FileLock(path.with_suffix(".lock")):
-            build(path, SPECS, target=target)
+    def built(target, *ops):
+        path, chip = tmp_path_factory.mktemp(f"kernels-{target}"), TARGETS[target]
+        # Of parallel workers, the first compiles on every core, and the others then find it all in the compile cache.
+        with filelock.FileLock(compile_cache.lock_path(known_ops()["add"], chip)):
+            Builder(Cache(path)).build([(spec, chip) for spec in specs_of(ops or OPS)])
         return path
 
     return built

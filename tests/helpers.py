@@ -18,9 +18,21 @@ from kernelforge.spec import find_specs
 ROOT = Path(__file__).parent.parent
 SPECS = Path(__file__).parent / "specs"
 PLUGINS = Path(__file__).parent / "plugins"
-#: Every variant that the generic tests run: `specs/` has a file for each family of ops.
-VARIANTS = [request.variant for spec in find_specs([str(SPECS)]) for request in spec.requests]
-OPS = sorted(known_ops())
+#: The ops that are built and that the generic tests run: all, or those in KERNELFORGE_TEST_OPS, such as "add,rope".
+OPS = sorted(os.environ["KERNELFORGE_TEST_OPS"].split(",") if os.environ.get("KERNELFORGE_TEST_OPS") else known_ops())
+
+
+def specs_of(ops):
+    """The parts of tests/specs that are about these ops. It has a file for each family."""
+    specs = []
+    for spec in find_specs([str(SPECS)]):
+        if requests := tuple(request for request in spec.requests if request.variant.op in ops):
+            specs.append(spec._replace(requests=requests, ops=tuple(op for op in spec.ops if op.name in ops)))
+    return specs
+
+
+_EVERY_VARIANT = [request.variant for spec in specs_of(known_ops()) for request in spec.requests]
+VARIANTS = [variant for variant in _EVERY_VARIANT if variant.op in OPS]
 
 
 def ends_of(variant):
@@ -35,7 +47,7 @@ def resized(key, **sizes):
 
 def key_of(op, **sizes):
     """A key of the op that is built, with no dimension of 1, unless `sizes` changes it."""
-    keys = (variant.highest for variant in VARIANTS if variant.op == op)
+    keys = (variant.highest for variant in _EVERY_VARIANT if variant.op == op)
     return resized(next(key for key in keys if all(size > 1 for _, size in key.dims)), **sizes)
 
 
@@ -89,9 +101,10 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def start(*arguments, **variables):
-    """Start a command in a process group of its own."""
-    command, pipe = [sys.executable, "-m", "kernelforge", *map(str, arguments)], subprocess.PIPE
+def start(*arguments, cold=True, **variables):
+    """Start a command in a process group of its own. Unless it is cold, it uses the shared compile cache."""
+    module = "kernelforge" if cold else "tests.compile_cache"
+    command, pipe = [sys.executable, "-m", module, *map(str, arguments)], subprocess.PIPE
 
     def as_from_a_terminal():
         os.setsid()

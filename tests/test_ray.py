@@ -77,6 +77,7 @@ def ran_on_the_nodes(ray, log):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_a_build_gives_the_bytes_of_a_local_one_though_a_worker_is_killed(ray, spec, tmp_path):
     arguments = spec, "--target", "cpu", "--target", "sm_90a"
     ray.run("build", *arguments, "--cache", tmp_path / "remote")

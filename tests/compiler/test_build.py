@@ -55,6 +55,7 @@ def test_a_spec_replaces_what_it_gave_and_keeps_what_others_gave(cache, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 @pytest.mark.parametrize("chip", ["cpu", "sm_90a"])
 def test_order_folder_and_jobs_do_not_change_the_bytes(tmp_path, chip):
     one, two = write_spec(tmp_path, "one", add_entry(dtype="float16"), GLA), write_spec(tmp_path, "two", add_entry(16))

@@ -28,6 +28,7 @@ FILES = {
 }
 
 
+@pytest.mark.cold
 @pytest.mark.parametrize("damage", DAMAGES)
 @pytest.mark.parametrize("kind", FILES)
 def test_a_damaged_file_is_named_and_then_restored_to_the_byte(seeded, kind, damage):
