@@ -1,6 +1,7 @@
 """Running a chosen config: the same machine code as a release has, through the same launcher."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,9 @@ from kernelforge.targets import Target
 
 #: Takes an op's inputs and its outputs.
 Launch = Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], None]
+#: Takes a count of bytes, and gives a uint8 tensor of that many.
+Workspace = Callable[[int], torch.Tensor]
+_NO_SCALARS: Mapping[str, object] = MappingProxyType({})
 
 
 class Trials(NamedTuple):
@@ -25,8 +29,16 @@ class Trials(NamedTuple):
     native: Native
     indices: Mapping[Kernel, int]
 
-    def launcher(self, kernel: Kernel, *, pdl: bool = True) -> Launch:
-        call = native_caller(self.op, self.native, kernel.family, self.indices[kernel], pdl=pdl)
+    def launcher(
+        self,
+        kernel: Kernel,
+        *,
+        pdl: bool = True,
+        scalars: Mapping[str, object] = _NO_SCALARS,
+        workspace: Workspace | None = None,
+    ) -> Launch:
+        index = self.indices[kernel]
+        call = native_caller(self.op, self.native, kernel.family, index, pdl=pdl, scalars=scalars, workspace=workspace)
 
         def launch(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
             if failure := call(*inputs, *outputs):
@@ -36,12 +48,30 @@ class Trials(NamedTuple):
 
 
 def native_caller(
-    op: Op, native: Native, key: Key, kernel: int | None, *, pdl: bool = True
+    op: Op,
+    native: Native,
+    key: Key,
+    kernel: int | None,
+    *,
+    pdl: bool = True,
+    scalars: Mapping[str, object] = _NO_SCALARS,
+    workspace: Workspace | None = None,
 ) -> Callable[..., str | None]:
-    """Takes the inputs and outputs, and returns the library's answer. With no kernel's index, the library picks one."""
-    mode = selecting(op.signature.selector(key.options)) | (0 if kernel is None else pinned(kernel)) | PDL * pdl
-    numbers = [*map(op.signature.scalar_defaults.get, op.scalars), *map(key.size, op.signature.sizes)]
-    return lambda *tensors: native.call(mode, *tensors, *numbers)
+    """Takes the inputs and outputs, and returns the library's answer. With no kernel's index, the library picks one.
+
+    `scalars` take the place of the defaults. Without `workspace`, the library allocates its own.
+    """
+    signature = op.signature
+    mode = selecting(signature.selector(key.options))
+    if kernel is not None:
+        mode |= pinned(kernel)
+    if pdl:
+        mode |= PDL
+    values = {**signature.scalar_defaults, **scalars}
+    numbers = [*map(values.get, signature.scalars), *map(key.size, signature.sizes)]
+    if workspace is None:
+        return lambda *tensors: native.call(mode, *tensors, *numbers)
+    return lambda *tensors: native.call_with_workspace(workspace, mode, *tensors, *numbers)
 
 
 def build_trials(builder: Builder, target: Target, kernels: Mapping[Op, Iterable[Kernel]]) -> dict[Op, Trials]:
