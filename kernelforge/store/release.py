@@ -23,7 +23,7 @@ class Choice(NamedTuple):
     config: Config
     #: The GPU model of the record, or None for the op's untuned default.
     tuned_on: str | None = None
-    #: Whether the record was made for other kernel source.
+    #: Whether the config's generated code has changed since the record was made.
     stale: bool = False
 
 
@@ -83,6 +83,9 @@ class Library(NamedTuple):
     parts: Mapping[str, str] = MappingProxyType({})
     #: Where its op came from, unless that is built in.
     plugin: str = ""
+    #: For each of its objects, by key, the fingerprints of the kernels. A build needs them after `pull`, which brings
+    #: no objects.
+    fingerprints: Mapping[str, Sequence[str]] = MappingProxyType({})
     #: The format that it was built in. It keeps that in every later release that holds it.
     format: int = FORMAT
     #: For an earlier format: the signature as that format spells it, so that its entry is written back unchanged.
@@ -101,8 +104,11 @@ class Library(NamedTuple):
         data["signature"] = data.pop("stored_signature") or self.signature.to_json()
         data["served"] = [item.to_json() for item in self.served]
         data["parts"] = dict(self.parts)
-        if not self.plugin:
-            del data["plugin"]
+        data["fingerprints"] = dict(self.fingerprints)
+        # Format 1 has no entry for these where they are at their defaults.
+        for name in ("plugin", "fingerprints"):
+            if not data[name]:
+                del data[name]
         if self.format == FIRST_FORMAT:
             del data["format"]
         return data
@@ -142,6 +148,7 @@ class Library(NamedTuple):
                     routes=data["routes"],
                     parts=data["parts"],
                     plugin=str(data.get("plugin", "")),
+                    fingerprints=dict(data.get("fingerprints", {})),
                     format=built_in,
                     stored_signature=data["signature"] if built_in < FORMAT else None,
                 )
