@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kernelforge.cli import building
+from kernelforge.cli import build as build_command
 from kernelforge.compiler.gpu import Gpu, present_gpu
 from tests.helpers import add_entry, cli, cli_json, python, write_spec
 
@@ -59,9 +59,9 @@ def test_the_target_is_the_flags_then_the_specs_then_the_gpus_then_cpu(cache, tm
         return [item["target"] for item in cli_json("build", spec, *arguments, "--cache", cache)["specs"]]
 
     spec = write_spec(tmp_path, "model", add_entry())
-    monkeypatch.setattr(building, "present_gpu", lambda: None)
+    monkeypatch.setattr(build_command, "present_gpu", lambda: None)
     assert "building for cpu; name a GPU's target with --target" in cli("build", spec, "--cache", cache).stderr
-    monkeypatch.setattr(building, "present_gpu", lambda: Gpu("NVIDIA H200", (9, 0)))
+    monkeypatch.setattr(build_command, "present_gpu", lambda: Gpu("NVIDIA H200", (9, 0)))
     assert targets() == ["sm_90a"]
     spec.write_text("targets: cpu\n" + spec.read_text())
     assert targets() == ["cpu"]

@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies
 
-from kernelforge.cli import checking
+from kernelforge.cli import check
 from kernelforge.frontend.loader import known_ops
 from kernelforge.keys import Span, Variant
 from kernelforge.spec.coverage import gaps
@@ -18,7 +18,7 @@ from tests.helpers import add_entry, build, cli, write_spec
 
 @pytest.fixture(autouse=True)
 def _no_gpu(monkeypatch):
-    monkeypatch.setattr(checking, "present_gpu", lambda: None)
+    monkeypatch.setattr(check, "present_gpu", lambda: None)
 
 
 def release_of(variants, op="add", target="cpu"):

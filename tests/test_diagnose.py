@@ -6,8 +6,7 @@ import shutil
 
 import pytest
 
-from kernelforge.cli import diagnosing
-from kernelforge.compiler import toolchain
+from kernelforge.compiler import diagnosis, toolchain
 from kernelforge.compiler.gpu import Gpu
 from kernelforge.store import tuning
 from kernelforge.store.cache import Cache
@@ -83,11 +82,11 @@ def test_explain_names_the_source_that_was_edited(seeded, tmp_path, file, additi
 
 @pytest.mark.slow
 def test_doctor_says_what_it_found_and_what_does_not_fit(seeded, cache, monkeypatch):
-    monkeypatch.setattr(diagnosing, "trial_build", functools.cache(diagnosing.trial_build))
+    monkeypatch.setattr(diagnosis, "trial_build", functools.cache(diagnosis.trial_build))
 
     def doctor(path, gpu, driver, status):
-        monkeypatch.setattr(diagnosing, "present_gpu", lambda: gpu)
-        monkeypatch.setattr(diagnosing, "driver_version", lambda: driver)
+        monkeypatch.setattr(diagnosis, "present_gpu", lambda: gpu)
+        monkeypatch.setattr(diagnosis, "driver_version", lambda: driver)
         return json.loads(cli("doctor", "--cache", path, "--json", status=status).stdout)
 
     found = doctor(cache, None, None, 0)["found"]
@@ -96,7 +95,7 @@ def test_doctor_says_what_it_found_and_what_does_not_fit(seeded, cache, monkeypa
     (problem,) = doctor(seeded / "format.json" / "below", None, None, 1)["problems"]
     assert problem.endswith("below: Not a directory")
     with monkeypatch.context() as patch:
-        patch.setattr(diagnosing, "publishing_problem", lambda _: "it is read-only")
+        patch.setattr(diagnosis, "publishing_problem", lambda _: "it is read-only")
         assert cli("doctor", "--cache", seeded).stdout.endswith("can serve this cache, but not build in it\n")
     build(seeded, add_spec(seeded, 100), target="sm_90a")
     assert "for cpu, sm_90a" in doctor(seeded, Gpu("H100", (9, 0)), (13, 0), 0)["found"]["release"]

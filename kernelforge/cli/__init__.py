@@ -8,27 +8,29 @@ import click
 from kernelforge.cli import streams
 from kernelforge.errors import KernelForgeError, SpecError
 
-_MODULES = {
-    "build": "building",
-    "tune": "tuning",
-    "merge": "tuning",
-    "bench": "benchmarking",
-    "suggest": "suggesting",
-    "check": "checking",
-    "new": "scaffolding",
-    "ops": "listing",
-    "schema": "listing",
-    "ls": "listing",
-    "explain": "diagnosing",
-    "doctor": "diagnosing",
-    "verify": "verifying",
-    "rollback": "maintaining",
-    "drop": "maintaining",
-    "gc": "maintaining",
-    "export": "shipping",
-    "push": "shipping",
-    "pull": "shipping",
-}
+#: In the order of `--help`. Each is in the module of its name, unless it shares one.
+_COMMANDS = (
+    "build",
+    "tune",
+    "merge",
+    "bench",
+    "suggest",
+    "check",
+    "new",
+    "ops",
+    "schema",
+    "ls",
+    "explain",
+    "doctor",
+    "verify",
+    "rollback",
+    "drop",
+    "gc",
+    "export",
+    "push",
+    "pull",
+)
+_SHARED_MODULES = {"push": "push_pull", "pull": "push_pull"}
 #: A spec is UTF-8 under any locale. JSON needs no such care, since it is printed as ASCII.
 _PRINTS_A_SPEC = {"suggest"}
 
@@ -39,12 +41,13 @@ class _Commands(click.Group):
             return super().main(*args, **kwargs)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_MODULES)
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
+        if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{_MODULES[cmd_name]}"), cmd_name)
+        module = importlib.import_module(f"{__name__}.{_SHARED_MODULES.get(cmd_name, cmd_name)}")
+        command: click.Command = getattr(module, cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -1,15 +1,19 @@
 """The arguments that several commands take."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from kernelforge.errors import unknown_name
 from kernelforge.store.cache import Cache
 from kernelforge.targets import TARGETS, Target
+
+if TYPE_CHECKING:
+    from kernelforge.workers.cluster import Cluster
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -18,6 +22,24 @@ def target(name: str) -> Target:
     if name not in TARGETS:
         raise click.BadParameter(unknown_name("kernelforge", "target", name, TARGETS))
     return TARGETS[name]
+
+
+@contextlib.contextmanager
+def blamed_on(parameter: str) -> Iterator[None]:
+    """Within this, a ValueError is bad usage of a parameter."""
+    try:
+        yield
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint=parameter) from None
+
+
+def joined(address: str | None) -> "contextlib.AbstractContextManager[Cluster | None]":
+    """The cluster that --ray names, if it names one."""
+    if address is None:
+        return contextlib.nullcontext()
+    from kernelforge.workers.cluster import connect
+
+    return connect(address)
 
 
 def _cache(context: click.Context, _parameter: click.Parameter, path: str | None) -> Cache:
@@ -56,6 +78,7 @@ targets = click.option(
     multiple=True,
     help=f"Repeatable: {', '.join(TARGETS)}. Default: the spec's, else the GPU present, else cpu.",
 )
+release = click.option("--release", "release_id", metavar="ID", help="Default: the current one.")
 built_targets = click.option(
     "--target", "targets", type=target, multiple=True, help="Repeatable. Default: every target."
 )

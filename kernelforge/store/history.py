@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from kernelforge.errors import CacheError
+from kernelforge.progress import Progress
 from kernelforge.store import files, gc_protection
 from kernelforge.store.cache import Cache
 from kernelforge.store.documents import Generation
@@ -88,6 +89,18 @@ def readable_generations(cache: Cache) -> Iterator[tuple[int, Generation]]:
         except files.DamagedError:
             continue
         yield number, generation
+
+
+def past_releases(cache: Cache, progress: Progress) -> Iterator[tuple[int, Release, float]]:
+    """Each generation's number and release, and when it was written, newest first. A damaged one is a notice."""
+    for number, generation in readable_generations(cache):
+        try:
+            release = cache.read_release(generation.release)
+            written = cache.generation_path(number).stat().st_mtime
+        except (files.DamagedError, FileNotFoundError) as damage:
+            progress.notice(f"generation {number}: {damage}")
+            continue
+        yield number, release, written
 
 
 def roll_back(cache: Cache, release_id: str | None) -> Release:

@@ -1,22 +1,21 @@
-"""The commands that write tuning records: tune and merge."""
+"""The tune command."""
 
 import math
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
 from kernelforge.cli import options
-from kernelforge.cli.building import build_json, joined, print_build
+from kernelforge.cli.build_report import build_json, print_build
 from kernelforge.cli.output import Terminal, count, print_json, print_table
-from kernelforge.cli.targeting import measurable, measured_target
 from kernelforge.compiler.build import Builder
 from kernelforge.compiler.candidates import missing_tool
-from kernelforge.errors import BuildError, CacheError, printable
+from kernelforge.compiler.target_choice import measurable, measured_target
+from kernelforge.errors import BuildError, printable
 from kernelforge.keys import Json
 from kernelforge.spec import find_specs
-from kernelforge.store import documents, tuning
+from kernelforge.store import tuning
 from kernelforge.store.cache import Cache
 from kernelforge.targets import CPU, Target
 from kernelforge.tuner.search import Search, Tuned
@@ -61,15 +60,15 @@ def tune(
     as_json: bool,
 ) -> None:
     """Check and time configs on this device, and build the winners."""
-    deadline = budget and time.monotonic() + budget
+    deadline = None if budget is None else time.monotonic() + budget
     specs, terminal = find_specs(spec_names), Terminal()
     wanted = measured_target(specs, target)
-    with joined(address) as cluster:
+    with options.joined(address) as cluster:
         with open_site(cluster, wanted, gpu) as site:
             model, target, _ = site.machine
             if wanted is None and target == CPU:
                 terminal.notice("found no GPU, so this measures the cpu target")
-            specs = measurable(specs, target)
+            specs = measurable(specs, target, terminal)
             builder = Builder(cache, models=[model], jobs=jobs, cluster=cluster, progress=terminal)
             tuned = Search(builder, specs, site, timeout=timeout).run(force=force, deadline=deadline)
         _report_problems(tuned, terminal)
@@ -100,8 +99,10 @@ def _report_problems(tuned: Tuned, terminal: Terminal) -> None:
     if tuned.left:
         terminal.notice(f"the budget ran out with {count(tuned.left, 'point')} left; another run goes on from here")
     if failures := tuned.failures:
-        more = f"\nand {len(failures) - _FAILURES_SHOWN:,} more" * (len(failures) > _FAILURES_SHOWN)
-        raise BuildError("\n".join(failures[:_FAILURES_SHOWN]) + f"{more}\nthe records are kept, and nothing was built")
+        lines = list(failures[:_FAILURES_SHOWN])
+        if len(failures) > _FAILURES_SHOWN:
+            lines.append(f"and {len(failures) - _FAILURES_SHOWN:,} more")
+        raise BuildError("\n".join([*lines, "the records are kept, and nothing was built"]))
 
 
 def _point_json(record: tuning.Record, measured: bool) -> Json:
@@ -117,33 +118,3 @@ def _print_winners(tuned: Tuned, model: str) -> None:
     print_table(f"Winners on {model}", ["op", "point", "config", "µs", "error/tolerance", "rejected"], rows, 3)
     if skipped := sum(not outcome.measured for outcome in tuned.outcomes):
         click.echo(f"{count(skipped, 'point')} already had current records; --force measures them again.\n")
-
-
-@click.command()
-@click.argument(
-    "sources", metavar="DIR...", nargs=-1, required=True, type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
-@options.common
-def merge(sources: Sequence[Path], cache: Cache, as_json: bool) -> None:
-    """Add the tuning records of other machines.
-
-    DIR is a cache, its tuning folder, or one GPU's folder in that. Of two records of a point, the later one wins.
-    """
-    found = [records for source in sources for records in _records_in(source)]
-    cache.prepare()
-    tuning.salvage(cache.tuning, Terminal())
-    taken = sum(tuning.merge_records(cache.tuning, records) for records in found)
-    read = sum(map(len, found))
-    if as_json:
-        print_json({"read": read, "taken": taken})
-    else:
-        click.echo(f"took {taken:,} of {count(read, 'record')}; `kernelforge build` uses them")
-
-
-def _records_in(source: Path) -> list[list[tuning.Record]]:
-    paths = tuning.record_files(source / "tuning")
-    if not (paths or (source / documents.FORMAT_FILE).exists()):
-        paths = tuning.record_files(source) or tuning.record_files(source, depth=1)
-    if not paths:
-        raise CacheError(f"{printable(str(source))} holds no tuning records")
-    return [records for path in paths if (records := tuning.read_file(path))]

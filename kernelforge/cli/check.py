@@ -7,8 +7,8 @@ import click
 
 from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, count, print_json, print_table
-from kernelforge.cli.targeting import spec_targets
 from kernelforge.compiler.gpu import present_gpu
+from kernelforge.compiler.target_choice import spec_targets
 from kernelforge.errors import printable
 from kernelforge.keys import Json
 from kernelforge.spec import Spec, find_specs, ops_of
@@ -34,7 +34,8 @@ def check(spec_names: Sequence[str], covered: bool, targets: Sequence[Target], c
         print_table(f"{count(len(specs), 'valid spec')}", ["spec", "file", "variants", "tuning points"], rows, 2)
     missing = []
     if covered:
-        release, work = _checked_release(cache), spec_targets(specs, targets, present_gpu(), "checking")
+        release = _checked_release(cache)
+        work = spec_targets(specs, targets, present_gpu(), "checking", Terminal())
         missing = [
             (spec.name, target.name, gap)
             for spec, target in work

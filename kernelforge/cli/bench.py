@@ -1,7 +1,6 @@
 """The bench command."""
 
 import contextlib
-import itertools
 import os
 import re
 import sys
@@ -10,15 +9,16 @@ from pathlib import Path
 
 import click
 
+from kernelforge.bench.selection import select_points
 from kernelforge.bench.tables import host_table, op_table, points_by_op
 from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, print_json, print_table
-from kernelforge.cli.targeting import measurable, measured_target
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.build import Builder
+from kernelforge.compiler.target_choice import measurable, measured_target
 from kernelforge.errors import printable, quote, unknown_name
-from kernelforge.keys import Json, Key
-from kernelforge.spec import Spec, find_specs, ops_of
+from kernelforge.keys import Json
+from kernelforge.spec import find_specs, ops_of
 from kernelforge.store import files
 from kernelforge.store.cache import Cache
 from kernelforge.targets import CPU, Target
@@ -51,7 +51,9 @@ def bench(
 ) -> None:
     """Time each tuning point beside torch and other peers."""
     specs, terminal = find_specs(spec_names), Terminal()
-    points, ops = _points(specs, filters), ops_of(specs)
+    wanted, ops = _wanted_sizes(filters), ops_of(specs)
+    with options.blamed_on("--at"):
+        points = select_points(specs, wanted)
     if report:
         _check_report(report)
     with contextlib.redirect_stdout(sys.stderr):
@@ -63,14 +65,19 @@ def bench(
         if workload is not None and workload not in known:
             problem = unknown_name("this benchmark", "workload", workload, known)
             raise click.BadParameter(problem, param_hint="--workload")
-        device = find_device(target := measured_target(specs, target))
+        target = measured_target(specs, target)
+        device = find_device(target)
         if target is None and device.target == CPU:
             terminal.notice("torch finds no GPU, so this measures the cpu target")
-        specs = measurable(specs, device.target)
-        points = _points(specs, filters)
+        specs = measurable(specs, device.target, terminal)
+        with options.blamed_on("--at"):
+            points = select_points(specs, wanted)
         builder = Builder(cache, models=[device.model], jobs=jobs, progress=terminal)
         document = to_document(benchmark(builder, specs, device, points, workload), ops)
-    (print_json if as_json else _print)(document)
+    if as_json:
+        print_json(document)
+    else:
+        _print(document)
     if report:
         from kernelforge.bench.report import render
 
@@ -89,32 +96,13 @@ def _check_report(path: Path) -> None:
         raise click.BadParameter(f"{printable(str(folder))} is not a folder that can be written", param_hint="--report")
 
 
-def _points(specs: Sequence[Spec], filters: Sequence[str]) -> dict[Key, tuple[str, ...]]:
-    """The tuning points, each with its allowed strategies. A filter's sizes take the place of a dimension's points."""
-    requests = [request for spec in specs for request in spec.requests]
-    spans = sorted({dim for request in requests for dim in request.variant.dims})
+def _wanted_sizes(filters: Sequence[str]) -> dict[str, set[int]]:
     wanted: dict[str, set[int]] = {}
     for text in filters:
         if not (match := re.fullmatch(r"(\w+)=([0-9]{1,18}(?:,[0-9]{1,18})*)", text)):
             raise click.BadParameter(f"{quote(text)} is not of the form batch=1,8", param_hint="--at")
-        if match[1] not in dict(spans):
-            problem = unknown_name("this benchmark", "dimension", match[1], dict(spans))
-            raise click.BadParameter(problem, param_hint="--at")
         wanted.setdefault(match[1], set()).update(map(int, match[2].split(",")))
-
-    chosen: dict[Key, tuple[str, ...]] = {}
-    for request in requests:
-        axes = [
-            [(name, size) for size in wanted.get(name, points) if span.holds(size)]
-            for (name, span), points in zip(request.variant.dims, request.points, strict=True)
-        ]
-        chosen |= {request.variant.lowest._replace(dims=dims): request.strategies for dims in itertools.product(*axes)}
-    for dim, sizes in wanted.items():
-        if missing := sizes - {dict(key.dims).get(dim) for key in chosen}:
-            known = ", ".join(str(span) for name, span in spans if name == dim)
-            problem = f"no variant has {dim}={min(missing)} and fits the rest; the specs have {dim} of {known}"
-            raise click.BadParameter(problem, param_hint="--at")
-    return chosen
+    return wanted
 
 
 def _print(document: Json) -> None:

@@ -1,0 +1,71 @@
+"""The ls command."""
+
+from datetime import datetime, timezone
+
+import click
+
+from kernelforge.cli import options
+from kernelforge.cli.output import Terminal, count, origin, print_json, print_table
+from kernelforge.errors import printable
+from kernelforge.keys import Json
+from kernelforge.store import history
+from kernelforge.store.cache import Cache
+from kernelforge.store.release import Served
+
+
+@click.command()
+@click.option("--releases", is_flag=True, help="List the releases that have been current, in place of the variants.")
+@options.common
+def ls(releases: bool, cache: Cache, as_json: bool) -> None:
+    """List what the current release serves, and mark what is untuned."""
+    cache.check_format()
+    if releases:
+        _list_releases(cache, as_json)
+        return
+    if not cache.generations():
+        if as_json:
+            print_json({"release": None, "cache": str(cache.path), "variants": []})
+        else:
+            click.echo(f"{printable(str(cache.path))} holds no release; `kernelforge build` makes one")
+        return
+    release = cache.current()
+    served = [
+        (library.target, item)
+        for library in release.libraries
+        for item in sorted(library.served, key=lambda item: (item.spec, item.variant))
+    ]
+    if as_json:
+        variants = [{"target": target, "tuned": _is_tuned(item), **item.to_json()} for target, item in served]
+        print_json({"release": release.id, "cache": str(cache.path), "variants": variants})
+        return
+    rows = [
+        (item.variant.op, target, item.spec, item.variant, len(item.buckets), _origins(item)) for target, item in served
+    ]
+    title = f"Release {release.id} in {cache.path}: {count(len(rows), 'variant')}"
+    print_table(title, ["op", "target", "spec", "variant", "buckets", "configs"], rows)
+
+
+def _is_tuned(item: Served) -> bool:
+    return all(bucket.choice.tuned_on for bucket in item.buckets)
+
+
+def _origins(item: Served) -> str:
+    return ", ".join(dict.fromkeys(origin(bucket.choice) for bucket in item.buckets))
+
+
+def _list_releases(cache: Cache, as_json: bool) -> None:
+    listed: list[Json] = [
+        {
+            "generation": number,
+            "release": release.id,
+            "time": datetime.fromtimestamp(written, timezone.utc).isoformat(timespec="seconds"),
+            "targets": release.targets,
+            "specs": sorted({spec for spec, _ in release.specs}),
+        }
+        for number, release, written in history.past_releases(cache, Terminal())
+    ]
+    if as_json:
+        print_json({"releases": listed})
+        return
+    rows = [[", ".join(cell) if isinstance(cell, list) else cell for cell in each.values()] for each in listed]
+    print_table(f"Releases in {cache.path}, newest first", ["generation", "release", "time", "targets", "specs"], rows)

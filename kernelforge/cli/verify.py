@@ -1,0 +1,55 @@
+"""The verify command."""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from kernelforge.cli import options
+from kernelforge.cli.output import Terminal, count, print_json
+from kernelforge.errors import printable
+from kernelforge.keys import Json
+from kernelforge.store import host
+from kernelforge.store import verify as checksums
+from kernelforge.store.cache import Cache
+from kernelforge.targets import Target
+
+
+@click.command()
+@click.option("--numerics", is_flag=True, help="Also run every kernel for this device against its reference.")
+@click.option("--target", type=options.target, help="What --numerics runs. Default: the GPU present, else cpu.")
+@options.plugins
+@options.common
+def verify(numerics: bool, target: Target | None, plugins: Sequence[Path], cache: Cache, as_json: bool) -> None:
+    """Check every checksum of a cache or a bundle."""
+    if (target or plugins) and not numerics:
+        raise click.UsageError(f"--{'target' if target else 'plugin'} goes with --numerics")
+    terminal, (release, problems, notes) = Terminal(), checksums.verify(cache)
+    document: Json = {"release": release.id if release else None, "problems": problems, "notes": notes}
+    lines = []
+    if release and not problems:
+        lines.append(f"release {release.id} is whole, and needs {host.describe_needs(release.libraries)}")
+        notes += host.misfits(release.libraries)[:1]
+        if numerics:
+            with contextlib.redirect_stdout(sys.stderr):
+                from kernelforge.frontend.loader import load_folders
+                from kernelforge.tuner.verify_release import verify_release
+
+                ran = verify_release(cache, release, target, load_folders(plugins), terminal)
+            document["numerics"] = {name: value for name, value in ran._asdict().items() if name != "failures"}
+            problems += ran.failures
+            share = f"the largest error is {ran.error:.2f} of the tolerance"
+            lines.append(f"{count(ran.kernels, 'kernel')} gave right results on {ran.device}; {share}")
+            if ran.unreached:
+                notes.append(f"{count(ran.unreached, 'kernel')} took none of the reference's tensors, and did not run")
+    for note in notes:
+        terminal.notice(note)
+    for problem in problems:
+        click.echo(f"error: {printable(problem)}", err=True)
+    if as_json:
+        print_json(document)
+    elif not problems:
+        click.echo("\n".join(lines))
+    click.get_current_context().exit(1 if problems else 0)
