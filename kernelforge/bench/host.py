@@ -8,6 +8,7 @@ import torch
 
 from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Key
+from kernelforge.tuner.expected import timed_settings
 from kernelforge.tuner.race import Sample, medians
 
 # Few enough that the driver's queue of launches never fills, which would make the host wait for the GPU.
@@ -29,11 +30,13 @@ def measure_host(op: Op, served: Callable[..., Any], key: Key, device: torch.dev
     reference = op.reference()
     inputs = reference.inputs(key, torch.Generator(device).manual_seed(0))
     calls, rounds = (CALLS, _ROUNDS) if device.type == "cuda" else (3, 5)
-    arguments, settings = op.signature.arrange(inputs, op.signature.settings(key))
+    arguments, settings = op.signature.arrange(inputs, timed_settings(op, key))
     forms = {"allocating" if op.outputs else "in place": settings}
     if op.takes_out:
         forms["out="] = {**settings, "out": served(*arguments, **settings)}
-    functions = {"ours": served, **({} if reference.synchronises else {"torch": reference.compute})}
+    functions = {"ours": served}
+    if not reference.synchronises:
+        functions["torch"] = reference.compute
     samples = {
         (call, name): host_sample(function, arguments, keywords, calls, device)
         for call, keywords in forms.items()

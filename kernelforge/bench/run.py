@@ -12,16 +12,17 @@ from kernelforge.compiler.buckets import by_priority
 from kernelforge.compiler.build import Builder
 from kernelforge.compiler.choose import Chooser, candidates
 from kernelforge.errors import BuildError
+from kernelforge.frontend.checks import WrongResultError
 from kernelforge.frontend.declaration import Kernel, Op
-from kernelforge.frontend.reference import Peer
+from kernelforge.frontend.reference import Peer, Scalars
 from kernelforge.keys import Key
 from kernelforge.runtime.arguments import allocate
 from kernelforge.runtime.kernels import Kernels
 from kernelforge.spec import Spec, ops_of
 from kernelforge.store.release import Choice, Release, Served
 from kernelforge.tuner.case import Case
-from kernelforge.tuner.check import WrongResultError
 from kernelforge.tuner.device import Device
+from kernelforge.tuner.expected import scalars_to_check, timed_settings
 from kernelforge.tuner.pinned import Trials, build_trials
 from kernelforge.tuner.timing import Rival, Stopwatch, find_workload, workload_name
 
@@ -71,7 +72,8 @@ def benchmark(
     libraries = builder.libraries({(op, device.target.name): served for op, served in contents.items()})
     release = Release("unpublished", tuple(libraries))
     binaries = {library.checksum: builder.cache.read_library(library) for library in libraries}
-    loaded = {pdl: Kernels(release, binaries, pdl=pdl) for pdl in {True, not device.target.has_pdl}}
+    pdl_settings = (False, True) if device.target.has_pdl else (True,)
+    loaded = {pdl: Kernels(release, binaries, pdl=pdl) for pdl in pdl_settings}
 
     choosers = {op.name: Chooser(builder.cache, op, device.target, builder.models) for op in ops}
     strategies = {
@@ -97,7 +99,8 @@ def benchmark(
                 }
                 ours |= {("strategy", name): _pinned(trials[op], key, k) for name, k in strategies[key].items()}
                 with device.measuring(op, key):
-                    _check(trials[op], key, checked[key], device)
+                    for scalars in scalars_to_check(op, key):
+                        _check(trials[op], key, scalars, checked[key], device)
                     rows.append(_measure(op, key, choices[key], ours, device, workload, absent[op.name]))
                 advance()
         host += measure_host(op, served[True], min(keys, key=op.bytes_moved), device.torch)
@@ -106,8 +109,7 @@ def benchmark(
 
 def _at(op: Op, key: Key, function: Function) -> Function:
     """Turns a function of an op's arguments into one of its tensors alone."""
-    signature = op.signature
-    settings = signature.settings(key)
+    signature, settings = op.signature, timed_settings(op, key)
 
     def call(*inputs: torch.Tensor) -> Any:
         arguments, keywords = signature.arrange(inputs, settings)
@@ -120,13 +122,13 @@ def _kernel(op: Op, key: Key, choice: Choice, device: Device) -> Kernel:
     return Kernel(op.signature.family(key), choice.config, device.target)
 
 
-def _check(trials: Trials, key: Key, kernels: Iterable[Kernel], device: Device) -> None:
-    case = Case(trials.op, key, device.torch)
+def _check(trials: Trials, key: Key, scalars: Scalars, kernels: Iterable[Kernel], device: Device) -> None:
+    case = Case(trials.op, key, device.torch, scalars)
     for kernel in sorted(kernels):
         try:
-            case.check(trials.launcher(kernel))
+            case.check(trials.launcher(kernel, scalars=scalars))
         except WrongResultError as error:
-            raise BuildError(f"{kernel.config} is wrong at {key.op} {key}, so nothing was timed: {error}") from None
+            raise BuildError(f"{kernel.config} is wrong at {key.op} {case}, so nothing was timed: {error}") from None
 
 
 def _by_strategy(op: Op, key: Key, allowed: tuple[str, ...], chooser: Chooser, device: Device) -> dict[str, Kernel]:
@@ -148,7 +150,7 @@ def _choice(served: Sequence[Served], key: Key) -> Choice:
 
 
 def _pinned(trials: Trials, key: Key, kernel: Kernel) -> Function:
-    launch = trials.launcher(kernel)
+    launch = trials.launcher(kernel, scalars=scalars_to_check(trials.op, key)[0])
 
     def call(*inputs: torch.Tensor) -> list[torch.Tensor]:
         outputs = allocate(trials.op.signature, key, inputs)

@@ -38,13 +38,13 @@ def op_table(document: Json, op: str, points: list[Json]) -> Table:
     columns = list(dict.fromkeys(name for each in times for name, value in each.items() if value))
     borrowed = [point for point in points if point["tuned_on"] != document["device"] or point["stale"]]
     rows = [
-        [f"{Key.from_json(point)}{' *' * (point in borrowed)}"]
+        [f"{Key.from_json(point)}{' *' if point in borrowed else ''}"]
         + [_cell("{:,.2f}", each.get(name)) for name in columns]
         + [_cell(form, point[name]) for name, form in _RATES.values()]
         for point, each in zip(points, times, strict=True)
     ]
     origins = sorted({describe_origin(point["tuned_on"], point["stale"]) for point in borrowed})
-    notes = [f"* {' or '.join(origins)}; `kernelforge tune` tunes it here"] * bool(origins)
+    notes = [f"* {' or '.join(origins)}; `kernelforge tune` tunes it here"] if origins else []
     notes += [f"peer {peer}: {reason}" for peer, reason in document["absent_peers"][op].items()]
     workload = f", workload {document['workloads'][op]}" if op in document["workloads"] else ""
     return Table(f"{op} on {document['device']}{workload}, µs a call", ["point", *columns, *_RATES], rows, 1, notes)
@@ -54,6 +54,6 @@ def host_table(document: Json) -> Table:
     rows = []
     for time in document["host"]:
         ours, torch = time["microseconds"], time["torch_microseconds"]
-        figures = f"{ours:,.2f}", _cell("{:,.2f}", torch), _cell("{:.2f}x", torch and ours / torch)
+        figures = f"{ours:,.2f}", _cell("{:,.2f}", torch), _cell("{:.2f}x", ours / torch if torch else None)
         rows.append([time["key"]["op"], str(Key.from_json(time["key"])), time["call"], *figures])
     return Table("Host µs an eager call", ["op", "point", "call", "kernelforge", "torch", "ratio"], rows, 3, [])

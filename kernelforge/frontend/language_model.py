@@ -50,7 +50,7 @@ Need = Variant | str
 def up_to(op: str, dtype: str, options: Mapping[str, str] | None = None, /, **sizes: int) -> Variant:
     """A variant at these sizes, but for its first ranged dimension, which runs from 1."""
     signature = known_ops()[op].signature
-    lowest = sizes | dict.fromkeys(filter(None, [signature.first_ranged]), 1)
+    lowest = {name: 1 if name == signature.first_ranged else size for name, size in sizes.items()}
     dims = tuple((dim.name, Span(lowest[dim.name], sizes[dim.name])) for dim in signature.dims)
     return Variant(op, dtype, known_ops()[op].key_options(options or {}), dims)
 

@@ -1,20 +1,28 @@
-"""What an op's `reference.py` states: its maths in torch, realistic inputs, and the peers to time it against."""
+"""What an op's `reference.py` states: its maths in torch, realistic inputs, checks, and peers to time it against."""
 
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 
 from kernelforge.errors import BuildError, describe_error
+from kernelforge.frontend.checks import Check
+from kernelforge.frontend.number_formats import PACKED_FP4, pack_fp4
 from kernelforge.keys import Key
 
 Inputs = tuple[torch.Tensor, ...]
 #: What float32 arithmetic may lose where terms cancel, as a share of the output's root mean square.
 ARITHMETIC_SLACK = 3e-5
+#: The values of some of an op's scalars, by name.
+Scalars = Mapping[str, float | int | bool | None]
+
+
+def standard_slack(key: Key) -> float:
+    return ARITHMETIC_SLACK
 
 
 class Peer(NamedTuple):
@@ -46,9 +54,15 @@ class Reference(NamedTuple):
     peers: tuple[Peer, ...] = ()
     #: For an op whose time depends on its inputs' values. The tuner uses the first.
     workloads: Mapping[str, Callable[[Key, torch.Generator], Workload]] = MappingProxyType({})
-    slack: Callable[[Key], float] = lambda key: ARITHMETIC_SLACK
+    slack: Callable[[Key], float] = standard_slack
     #: Whether `compute` reads a tensor on the host, so that a CUDA graph cannot hold it.
     synchronises: bool = False
+    #: For some outputs or written inputs, a check in place of the standard one.
+    checks: Mapping[str, Check] = MappingProxyType({})
+    #: The results that may differ between runs, as sums by atomics do. True means all of them.
+    varies: bool | Collection[str] = False
+    #: The values of the op's scalars to check at. The first are timed. A scalar that is left out has its default.
+    scalars: Callable[[Key], Sequence[Scalars]] | None = None
 
     @property
     def takes_out(self) -> bool:
@@ -75,8 +89,18 @@ def load_reference(package: str, op: str) -> Reference:
 
 
 def normal(shape: tuple[int, ...], dtype: str, generator: torch.Generator, std: float = 1.0) -> torch.Tensor:
-    empty = torch.empty(shape, dtype=getattr(torch, dtype), device=generator.device)
-    return empty.normal_(std=std, generator=generator)
+    """A tensor of any float dtype. For packed FP4 the shape counts bytes, and e8m0, with no sign, gets magnitudes."""
+    wanted: torch.dtype = getattr(torch, dtype)
+    if not wanted.is_floating_point:
+        raise ValueError(f"normal makes floats, not {dtype}; use torch.randint with the generator")
+    if wanted == PACKED_FP4:
+        return pack_fp4(normal((*shape, 2), "float32", generator, std)).view(shape)
+    if wanted.itemsize == 1:
+        values, largest = normal(shape, "float32", generator, std), torch.finfo(wanted).max
+        if wanted == torch.float8_e8m0fnu:
+            values = values.abs()
+        return values.clamp(-largest, largest).to(wanted)
+    return torch.empty(shape, dtype=wanted, device=generator.device).normal_(std=std, generator=generator)
 
 
 def compiled_peer(function: Callable[..., Any], name: str = "torch.compile") -> Peer:

@@ -1,96 +1,176 @@
-"""One key's tensors, and the checks that a kernel must pass on them."""
+"""One call's tensors, and the runs that a kernel must pass on them."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
-from kernelforge.errors import BuildError, describe_error
+from kernelforge.frontend.checks import WrongResultError
 from kernelforge.frontend.declaration import Op
-from kernelforge.frontend.reference import Inputs
+from kernelforge.frontend.number_formats import PACKED_FP4, bits, copy_of
+from kernelforge.frontend.reference import Scalars
 from kernelforge.keys import Key
-from kernelforge.runtime.arguments import allocate, bind
-from kernelforge.tuner.check import WrongResultError, compare, in_float64
-from kernelforge.tuner.guards import Guarded, bits
+from kernelforge.tuner.expected import Tensors, prepare, scalars_to_check
+from kernelforge.tuner.guards import Guarded, PoisonedWorkspace, repeated
 from kernelforge.tuner.pinned import Launch
 
-#: An integer has no NaN. No reference is likely to give this.
-_UNWRITTEN = -0x5A5A5A5B
+#: The bytes that fill a workspace, run by run. As floats and as integers they are 0, then NaN or -1, then very large,
+#: then very negative: a maximum or a minimum passes over a NaN.
+_POISONS = 0x00, 0xFF, 0x7B, 0xFB
+#: How often a failure must come and go with a suspected cause before that is named.
+_CONFIRMATIONS = 3
 
 
 class StrayWriteError(WrongResultError):
     """The kernel may also have written further away, so its process is not to be trusted."""
 
 
-@contextlib.contextmanager
-def _in_reference(op: Op, key: Key) -> Iterator[None]:
-    try:
-        yield
-    except (BuildError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise BuildError(f"the reference of {op.name} fails at {key}: {describe_error(error, op.package)}") from None
+class _Start(NamedTuple):
+    """What a run finds in the memory that it must write before it reads."""
+
+    second_fill: bool = False
+    poison: int = 0
 
 
-def _inputs_at(op: Op, key: Key, device: torch.device) -> Inputs:
-    inputs = op.reference().inputs(key, torch.Generator(device).manual_seed(0))
-    if not (
-        isinstance(inputs, tuple | list)
-        and [isinstance(each, torch.Tensor) for each in inputs] == [True] * len(op.inputs)
-    ):
-        raise ValueError(f"its inputs must be a tuple of the tensors {', '.join(op.inputs)}")
-    if op.plugin:
-        found = bind(op.signature, dict(zip(op.inputs, inputs, strict=True)) | op.signature.settings(key))
-        if key not in found or inputs[0].device.type != device.type:
-            raise ValueError(f"its inputs are for {found[0]} on {inputs[0].device}, and {device.type} is wanted")
-    return tuple(inputs)
+def _fill(output: torch.Tensor, second: bool) -> int:
+    """The bits that an output starts with. The first are NaN, where the dtype has one.
+
+    Any value of the other dtypes may be right, so it takes both fills to show that an element was not written.
+    """
+    if second:
+        return repeated(0x5A, output)
+    if output.dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz):
+        return repeated(0x80, output)
+    return repeated(0xFF if output.is_floating_point() and output.dtype != PACKED_FP4 else 0xA5, output)
 
 
 class Case:
-    def __init__(self, op: Op, key: Key, device: torch.device) -> None:
-        self._op, signature = op, op.signature
-        with _in_reference(op, key):
-            inputs, self._slack = _inputs_at(op, key, device), op.reference().slack(key)
-            self._wanted = in_float64(op, inputs, **signature.settings(key))
-            # Outputs start as NaN, so that an element which is never written cannot pass.
-            outputs = allocate(signature, key, inputs)
-            outputs = [each.fill_(torch.nan if each.is_floating_point() else _UNWRITTEN) for each in outputs]
-            named = dict(zip(signature.tensors, (*inputs, *outputs), strict=True))
-            shapes = [list(named[name].shape) for name in signature.results]
-            if (found := [list(each.shape) for each in self._wanted]) != shapes:
-                raise ValueError(
-                    f"its results have the shapes {found}, and {', '.join(signature.results)} have {shapes}"
-                )
-        self._guarded = {name: Guarded(each, is_written=name in signature.results) for name, each in named.items()}
-        self._results = {name: self._guarded[name] for name in signature.results}
+    """The launch that it checks must pass `scalars`, and take any workspace from `workspace`."""
+
+    def __init__(self, op: Op, key: Key, device: torch.device, scalars: Scalars | None = None) -> None:
+        self._signature, self.key = op.signature, key
+        self.scalars = scalars_to_check(op, key)[0] if scalars is None else scalars
+        self.workspace = PoisonedWorkspace(device)
+        tensors, self._expected = prepare(op, key, device, self.scalars)
+        self._guarded = {name: Guarded(each, is_written=name in op.signature.results) for name, each in tensors.items()}
+        self._has_workspace = False
+
+    def __str__(self) -> str:
+        """The key and scalars. During a run it also has any poison, which may be what makes a kernel fault or hang."""
+        details = [f"{name}={value}" for name, value in self.scalars.items()]
+        if self._has_workspace and self.workspace.poison:
+            details.append(f"a workspace full of 0x{self.workspace.poison:02X} bytes")
+        return f"{self.key} with {', '.join(details)}" if details else str(self.key)
 
     def check(self, launch: Launch, repeats: int = 2) -> float:
-        """The largest error, as a share of the tolerance. Repeats must give the same bits, from the same inputs."""
-        tensors, count = [each.tensor for each in self._guarded.values()], len(self._op.inputs)
+        """The largest error, as a share of the tolerance. Each repeat starts from the same inputs."""
+        self._has_workspace = False
         try:
-            launch(tensors[:count], tensors[count:])
-            first = {name: each.tensor.clone() for name, each in self._results.items()}
+            first = self._run(launch, _Start())
             self._restore()
-            error = max(compare(*got, want, self._slack) for got, want in zip(first.items(), self._wanted, strict=True))
-            for run in range(repeats):
-                launch(tensors[:count], tensors[count:])
-                for name, each in self._results.items():
-                    if not torch.equal(bits(each.tensor), bits(first[name])):
-                        differing = int((bits(each.tensor) != bits(first[name])).count_nonzero())
-                        raise WrongResultError(
-                            f"it varies between runs: run {run + 2} differs from the first in {differing:,} of"
-                            f" {each.tensor.numel():,} elements of {name}"
-                        )
-                    each.reset()
+            error = self._judge_first(launch, first)
+            if self._has_workspace:
+                repeats = max(repeats, len(_POISONS) - 1)
+            for run in range(1, repeats + 1):
+                error = max(error, self._repeat(launch, first, run))
         finally:
+            self.workspace.poison = 0
             self._restore()
         return error
 
+    def _run(self, launch: Launch, start: _Start) -> Tensors:
+        """Returns copies of the results."""
+        signature = self._signature
+        inputs = [self._guarded[name].tensor for name in signature.inputs]
+        outputs = [self._guarded[name].tensor for name in signature.outputs]
+        for name in signature.mutates:
+            self._guarded[name].reset()
+        for output in outputs:
+            bits(output).fill_(_fill(output, start.second_fill))
+        self.workspace.poison = start.poison
+        try:
+            launch(inputs, outputs)
+        finally:
+            self._has_workspace |= self.workspace.is_in_use
+            stray_bytes = self.workspace.take_back()
+        if stray_bytes:
+            raise StrayWriteError(f"it wrote {stray_bytes:,} bytes outside its workspace")
+        return {name: copy_of(self._guarded[name].tensor) for name in signature.results}
+
+    def _judge(self, got: Tensors) -> float:
+        return self._expected.judge({name: self._guarded[name].initial for name in self._signature.inputs}, got)
+
+    def _judge_first(self, launch: Launch, first: Tensors) -> float:
+        try:
+            return self._judge(first)
+        except WrongResultError as wrong:
+            if self._has_workspace and self._depends_on(launch, _Start(poison=_POISONS[1]), self._judge):
+                raise _reads_workspace(0, wrong) from None
+            raise
+
+    def _repeat(self, launch: Launch, first: Tensors, run: int) -> float:
+        """Run again from another start. The first run has the number 0."""
+
+        def judge(got: Tensors) -> float:
+            differing = [name for name in got if not torch.equal(bits(got[name]), bits(first[name]))]
+            for name in differing:
+                if name not in self._expected.varying:
+                    count = int((bits(got[name]) != bits(first[name])).count_nonzero())
+                    raise WrongResultError(
+                        f"run {run + 1} differs from the first in {count:,} of {got[name].numel():,} elements of {name}"
+                    )
+            try:
+                return self._judge(got) if differing else 0.0
+            except WrongResultError as wrong:
+                raise WrongResultError(f"in run {run + 1}, {wrong}") from None
+
+        start = _Start(second_fill=run % 2 == 1, poison=_POISONS[run % len(_POISONS)])
+        got = self._run(launch, start)
+        if run == 1:
+            self._check_written(first, got)
+        try:
+            return judge(got)
+        except WrongResultError as wrong:
+            if self._has_workspace and start.poison and self._depends_on(launch, _Start(poison=start.poison), judge):
+                raise _reads_workspace(start.poison, wrong) from None
+            if start.second_fill and self._depends_on(launch, _Start(second_fill=True), judge):
+                raise WrongResultError(f"it depends on what its outputs held before the call: {wrong}") from None
+            raise WrongResultError(f"it varies between runs: {wrong}") from None
+
+    def _check_written(self, first: Tensors, second: Tensors) -> None:
+        for name in self._signature.outputs:
+            one, other = first[name], second[name]
+            kept = (bits(one) == _fill(one, second=False)) & (bits(other) == _fill(other, second=True))
+            if count := int(kept.count_nonzero()):
+                raise WrongResultError(f"it left {count:,} of {one.numel():,} elements of {name} unwritten")
+
+    def _depends_on(self, launch: Launch, suspect: _Start, judge: Callable[[Tensors], float]) -> bool:
+        """Whether runs from the first start all fare alike, and those from the suspected one all fare otherwise."""
+
+        def complaint(start: _Start) -> str | None:
+            got = self._run(launch, start)
+            try:
+                judge(got)
+            except WrongResultError as wrong:
+                return str(wrong)
+            return None
+
+        usual = complaint(_Start())
+        return all(complaint(suspect) != usual and complaint(_Start()) == usual for _ in range(_CONFIRMATIONS))
+
     def _restore(self) -> None:
-        for each in self._results.values():
-            each.reset()
+        results = self._signature.results
+        for name in results:
+            self._guarded[name].reset()
         changed = {name: each.repair() for name, each in self._guarded.items()}
         for name, count in changed.items():
             if count:
-                where = f"outside {name}" if name in self._results else f"in or around the input {name}"
+                where = f"outside {name}" if name in results else f"in or around the input {name}"
                 raise StrayWriteError(f"it wrote {count:,} bytes {where}")
+
+
+def _reads_workspace(poison: int, wrong: WrongResultError) -> WrongResultError:
+    return WrongResultError(
+        "it reads workspace that it has not written, which a call finds neither zeroed nor as an earlier call left it:"
+        f" with 0x{poison:02X} in every byte, {wrong}"
+    )

@@ -7,16 +7,19 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from kernelforge.errors import LaunchError
+from kernelforge.frontend.checks import WrongResultError
 from kernelforge.frontend.declaration import Kernel
+from kernelforge.frontend.number_formats import bits
+from kernelforge.frontend.reference import Scalars
 from kernelforge.keys import Config, Key
 from kernelforge.runtime.arguments import allocate
 from kernelforge.runtime.native import map_library
 from kernelforge.store.tuning import Timing
 from kernelforge.tuner.case import Case, StrayWriteError
-from kernelforge.tuner.check import WrongResultError
 from kernelforge.tuner.device import find_device
+from kernelforge.tuner.expected import scalars_to_check
 from kernelforge.tuner.jobs import Job, Measured
-from kernelforge.tuner.pinned import Launch, Trials
+from kernelforge.tuner.pinned import Trials
 from kernelforge.tuner.race import Sample, race
 from kernelforge.tuner.timing import Stopwatch, find_workload
 from kernelforge.workers.server import give_up, watched
@@ -53,20 +56,17 @@ class Measurement:
         job = self._job
         with self._device.measuring(self._op, job.key):
             for key in (each for end in job.ends for each in self._op.signature.expand(end)):
-                self._check(key, list(self._errors))
+                for scalars in scalars_to_check(self._op, key):
+                    self._check(key, scalars)
             times = race(self.samples(), job.classes, job.holder) if self._errors else {}
-            best: dict[str, Config] = {}
-            case = Case(self._op, job.key, self._device.torch) if times else None
-            for config in times:
-                if case and config.strategy not in best and self._passes(case, job.key, config, self._soak):
-                    best[config.strategy] = config
+            best = self._soaked(list(times)) if times else {}
         timings = tuple(Timing(each, round(times[each], 3), round(self._errors[each], 3)) for each in best.values())
         return Measured(timings, self._rejected)
 
     @contextlib.contextmanager
-    def _running(self, config: Config, key: Key, timeout: float) -> Iterator[None]:
+    def _running(self, config: Config, where: Key | Case, timeout: float) -> Iterator[None]:
         """Whatever ends the process within this is blamed on the config."""
-        with watched((config, key), timeout):
+        with watched((config, str(where)), timeout):
             try:
                 yield
                 if self._job.target.is_cuda:
@@ -76,44 +76,54 @@ class Measurement:
             except StrayWriteError as stray:
                 give_up(str(stray).removeprefix("it "))
 
-    def _launcher(self, key: Key, config: Config) -> Launch:
-        return self._trials.launcher(Kernel(self._op.signature.family(key), config, self._job.target))
+    def _kernel(self, key: Key, config: Config) -> Kernel:
+        return Kernel(self._op.signature.family(key), config, self._job.target)
 
-    def _check(self, key: Key, configs: Sequence[Config]) -> None:
-        case = Case(self._op, key, self._device.torch)
-        for config in configs:
-            self._passes(case, key, config, 2)
+    def _check(self, key: Key, scalars: Scalars) -> None:
+        case = Case(self._op, key, self._device.torch, scalars)
+        for config in list(self._errors):
+            self._passes(case, config, 2)
 
-    def _passes(self, case: Case, key: Key, config: Config, repeats: int) -> bool:
-        launch = self._launcher(key, config)
+    def _soaked(self, ranked: Sequence[Config]) -> dict[str, Config]:
+        """For each strategy, the first config that also passes many more runs."""
+        case, best = Case(self._op, self._job.key, self._device.torch), {}
+        for config in ranked:
+            if config.strategy not in best and self._passes(case, config, self._soak):
+                best[config.strategy] = config
+        return best
+
+    def _passes(self, case: Case, config: Config, repeats: int) -> bool:
+        launch = self._trials.launcher(self._kernel(case.key, config), scalars=case.scalars)
 
         def run(*tensors: Sequence[torch.Tensor]) -> None:
             # The time limit is for each run.
-            with self._running(config, key, self._run_timeout):
+            with self._running(config, case, self._run_timeout):
                 launch(*tensors)
 
-        with self._running(config, key, self._check_timeout):
+        with self._running(config, case, self._check_timeout):
             try:
                 error = case.check(run, repeats)
                 self._errors[config] = max(self._errors[config], error)
             except StrayWriteError:
                 raise
             except (WrongResultError, LaunchError) as wrong:
-                self._rejected[config] = f"at {key}, {wrong}"
+                self._rejected[config] = f"at {case}, {wrong}"
                 del self._errors[config]
         return config in self._errors
 
     def samples(self) -> dict[Config, Sample]:
-        """One for each config that is still in. It starts from the same values of the inputs that the op writes."""
+        """One for each config that is still in. It starts from the same values of the written inputs but pools."""
         op, key, device = self._op, self._job.key, self._device.torch
         workload = find_workload(op, key, device)
         stopwatch = Stopwatch(device, workload.bytes_moved)
         sets = [(inputs, allocate(op.signature, key, inputs)) for inputs in stopwatch.input_sets(workload)]
-        written = [inputs[op.inputs.index(name)] for inputs, _ in sets for name in op.mutates]
+        restored = [op.inputs.index(name) for name in op.mutates if name not in op.signature.pools]
+        written = [bits(inputs[place]) for inputs, _ in sets for place in restored]
         initial = [tensor.clone() for tensor in written]
+        scalars = scalars_to_check(op, key)[0]
 
         def sampler(config: Config) -> Sample:
-            launch = self._launcher(key, config)
+            launch = self._trials.launcher(self._kernel(key, config), scalars=scalars)
             with self._running(config, key, self._run_timeout):
                 take = stopwatch.sampler(lambda index: launch(*sets[index]))
 

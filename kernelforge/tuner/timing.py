@@ -21,6 +21,8 @@ _L2_MULTIPLE = 4
 _MOST_SETS = 256
 _BYTES_A_REPLAY = 3 << 30
 _CPU_SAMPLE_SECONDS = 0.002
+#: The share of a GPU's memory at which no more sets of inputs are made.
+_SETS_SHARE = 1 / 8
 
 
 def workload_name(op: Op, wanted: str | None) -> str | None:
@@ -45,14 +47,27 @@ class Stopwatch:
 
     def __init__(self, device: torch.device, nbytes: int) -> None:
         self._device = device
-        self.sets = 1
+        self.sets, self._room = 1, math.inf
         if device.type == "cuda":
-            self._l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+            gpu = torch.cuda.get_device_properties(device)
+            self._l2_bytes, self._room = gpu.L2_cache_size, _SETS_SHARE * gpu.total_memory
             self.sets = min(max(math.ceil(_L2_MULTIPLE * self._l2_bytes / nbytes), 2), _MOST_SETS)
             self._calls = self.sets * max(min(_BYTES_A_REPLAY // nbytes, _MOST_SETS) // self.sets, 1)
 
     def input_sets(self, workload: Workload) -> list[Inputs]:
-        return list(itertools.islice(workload.sets, self.sets))
+        """A pool takes far more memory than a call moves, so fewer sets may fit than would outgrow L2.
+
+        A replay then uses each set only once, which still keeps every call's data out of L2.
+        """
+        sets: list[Inputs] = []
+        held: dict[int, int] = {}
+        for inputs in itertools.islice(workload.sets, self.sets):
+            sets.append(inputs)
+            held |= {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in inputs}
+            if sum(held.values()) > self._room and 2 <= len(sets) < self.sets:
+                self.sets = self._calls = len(sets)
+                break
+        return sets
 
     def measure(self, rivals: Mapping[Name, Rival], rounds: int) -> dict[Name, float]:
         """Each rival's median microseconds a call."""

@@ -7,15 +7,18 @@ from typing import NamedTuple
 import torch
 
 from kernelforge.errors import CacheError, KernelForgeError
+from kernelforge.frontend.checks import WrongResultError
 from kernelforge.frontend.declaration import Op
 from kernelforge.frontend.loader import FOLDER, describe_plugin, op_behind
+from kernelforge.frontend.reference import Scalars
 from kernelforge.keys import Key, Variant
 from kernelforge.runtime.native import Native, map_library
 from kernelforge.store import host
 from kernelforge.store.release import Library
 from kernelforge.tuner.case import Case
-from kernelforge.tuner.check import WrongResultError, memory_needed
+from kernelforge.tuner.check import memory_needed
 from kernelforge.tuner.device import Device
+from kernelforge.tuner.expected import scalars_to_check
 from kernelforge.tuner.pinned import native_caller
 
 #: The bytes and FLOPs that a case may take beyond those of its smallest key.
@@ -37,14 +40,15 @@ class _RefusedError(Exception):
 
 def _affordable(op: Op, key: Key, device: Device) -> Key:
     """The key, with its ranged sizes halved until it is quick to check. A kernel takes any of those sizes."""
-    ranged = [dim.name for dim in op.dims if dim.ranged]
-    least = key._replace(dims=tuple((name, 1 if name in ranged else size) for name, size in key.dims))
+    multiples = {dim.name: dim.multiple for dim in op.dims if dim.ranged}
+    least = key.resized(**multiples)
     most_bytes, most_flops = _BUDGETS[device.torch.type]
     while (
         memory_needed(op, key) - memory_needed(op, least) > most_bytes or op.flops(key) - op.flops(least) > most_flops
     ):
-        largest = max(ranged, key=key.size)
-        key = key._replace(dims=tuple((name, size // 2 if name == largest else size) for name, size in key.dims))
+        steps = {name: key.size(name) // multiple for name, multiple in multiples.items()}
+        largest = max(steps, key=steps.__getitem__)
+        key = key.resized(**{largest: steps[largest] // 2 * multiples[largest]})
     return key
 
 
@@ -61,16 +65,41 @@ def _routes(library: Library) -> Iterator[tuple[Variant, Sequence[int]]]:
 def _launch(
     op: Op,
     native: Native,
-    key: Key,
+    case: Case,
     kernel: int | None,
     inputs: Sequence[torch.Tensor],
     outputs: Sequence[torch.Tensor],
 ) -> None:
-    failure = native_caller(op, native, key, kernel)(*inputs, *outputs)
+    call = native_caller(op, native, case.key, kernel, scalars=case.scalars)
+    failure = call(*inputs, *outputs)
     if failure and kernel is not None and failure.startswith("layout"):
         raise _RefusedError
     if failure:
         raise WrongResultError(f"it did not run: {failure}")
+
+
+class _Verification:
+    """What the kernels of one library have done so far."""
+
+    def __init__(self, op: Op, native: Native, device: Device) -> None:
+        self._op, self._native, self._device = op, native, device
+        self.ran: set[int] = set()
+        self.worst, self.failures = 0.0, list[str]()
+
+    def check(self, key: Key, scalars: Scalars, kernels: Sequence[int | None]) -> None:
+        """None stands for the kernel that dispatch picks."""
+        op = self._op
+        case = Case(op, key, self._device.torch, scalars)
+        for kernel in kernels:
+            try:
+                self.worst = max(self.worst, case.check(functools.partial(_launch, op, self._native, case, kernel)))
+            except _RefusedError:
+                continue
+            except WrongResultError as wrong:
+                which = "" if kernel is None else f", kernel {kernel}"
+                self.failures.append(f"{op.name} {case}{which}: {wrong}")
+            if kernel is not None:
+                self.ran.add(kernel)
 
 
 def accept(
@@ -90,26 +119,18 @@ def accept(
     if failure := native.preload(device.torch.index or 0):
         raise CacheError(f"{library.filename} cannot run here: {failure.partition(' ')[2]}")
 
-    ran: set[int] = set()
-    worst, failures = 0.0, []
+    done = _Verification(op, native, device)
     for bucket, route in _routes(library):
-        untried = [kernel for kernel in route if kernel not in ran]
+        untried = [kernel for kernel in route if kernel not in done.ran]
         for key in {_affordable(op, end, device) for end in (bucket.lowest, bucket.highest)}:
             is_inside = all(span.holds(key.size(name)) for name, span in bucket.dims)
             try:
                 with device.measuring(op, key):
-                    case = Case(op, key, device.torch)
-                    for kernel in (*[None] * is_inside, *untried):
-                        try:
-                            worst = max(worst, case.check(functools.partial(_launch, op, native, key, kernel)))
-                        except _RefusedError:
-                            continue
-                        except WrongResultError as wrong:
-                            which = "" if kernel is None else f", kernel {kernel}"
-                            failures.append(f"{op.name} {key}{which}: {wrong}")
-                        ran.update([] if kernel is None else [kernel])
+                    for scalars in scalars_to_check(op, key):
+                        done.check(key, scalars, [None, *untried] if is_inside else untried)
             except torch.AcceleratorError as fault:
                 # After a fault, nothing more runs in this process.
                 raise KernelForgeError(f"{op.name} {key} faulted: {str(fault).splitlines()[0]}") from None
         advance()
-    return Accepted(len(ran), len({kernel for route in library.routes for kernel in route} - ran), worst, failures)
+    unreached = {kernel for route in library.routes for kernel in route} - done.ran
+    return Accepted(len(done.ran), len(unreached), done.worst, done.failures)
