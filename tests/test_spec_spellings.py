@@ -43,7 +43,7 @@ HABITS = {
     "zero-width spaces": swap("add", "add\u200b"),
     "CRLF": swap("\n", "\r\n"),
 }
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +69,16 @@ def test_any_mix_of_habits_in_any_encoding_gives_the_same_spec(read, habits, enc
     for name, habit in HABITS.items():
         text = habit(text) if name in habits else text
     assert read(text.encode(encoding)) == read(CLEAN.encode())
+
+
+@pytest.mark.parametrize(
+    ("encoding", "damage", "named"),
+    [("utf-8", b"\xe9 ", "UTF-8"), ("utf-8-sig", b"\xe9 ", "UTF-8"), ("utf-16-be", b"\xdc\x00", "UTF-16-BE")],
+)
+def test_bytes_that_are_no_text_are_refused_with_their_line_and_the_encoding(read, encoding, damage, named):
+    # In UTF-16, the first comment holds the byte of a line break.
+    with pytest.raises(SpecError, match=f"model.YAML:3: not {named} text"):
+        read("# \u010a\n\n".encode(encoding) + damage)
 
 
 def test_a_messy_spec_gives_the_same_release(seeded):
