@@ -1,4 +1,8 @@
-"""The GPU present, found without torch and without initialising CUDA, which can take a second."""
+"""The GPU present, found without torch and without initialising CUDA, which can take a second.
+
+Every build asks, so this calls NVIDIA's library directly. Importing its Python binding, nvidia-ml-py, would add a tenth
+to a build with nothing to do, and torch would import it too in every server.
+"""
 
 import ctypes
 import os

@@ -4,18 +4,20 @@ import tempfile
 from pathlib import Path
 
 from kernelforge.compiler.build import Builder
+from kernelforge.plugin.scaffold import write_plugin
 from kernelforge.spec import read_spec
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import Library
 from kernelforge.targets import Target
 
-_SPEC = "kernels: [{op: add, dtypes: float16, shapes: {rows: 1, cols: 8}}]"
-
 
 def trial_build(target: Target) -> tuple[Library, bytes]:
-    """Lower, compile and link one op. Raises what `kernelforge build` would."""
+    """Lower, compile and link one op. Raises what `kernelforge build` would.
+
+    The op is the one that `kernelforge new` writes, which has a kernel for every target and which no plugin can hide.
+    """
     with tempfile.TemporaryDirectory(prefix="kernelforge-") as folder:
-        spec, cache = Path(folder, "trial.yaml"), Cache(Path(folder, "cache"))
-        spec.write_text(_SPEC)
-        (library,) = Builder(cache).build([(read_spec(spec), target)]).release.libraries
+        spec, cache = read_spec(write_plugin(Path(folder, "trial"))), Cache(Path(folder, "cache"))
+        one_variant = spec._replace(requests=spec.requests[:1])
+        (library,) = Builder(cache).build([(one_variant, target)]).release.libraries
         return library, cache.read_library(library)
