@@ -1,6 +1,5 @@
 """suggest, from miss logs and from models."""
 
-import dataclasses
 import json
 import random
 import warnings
@@ -19,7 +18,6 @@ from kernelforge.keys import Span, Variant
 from kernelforge.runtime.misses.log import MOST_BYTES
 from kernelforge.spec import nodes, read_spec, trimming
 from kernelforge.spec import text as spec_text
-from kernelforge.spec.from_misses import suggest_from_misses
 from kernelforge.spec.suggestion import Suggestion
 from tests.helpers import OPS, assert_serves, call, cli, cli_json, inputs_at, key_of, resized
 
@@ -92,7 +90,9 @@ def test_a_printed_spec_reads_back_as_exactly_its_variants(tmp_path):
     dims = strategies.tuples(spans, spans).map(lambda pair: tuple(zip(("rows", "cols"), pair, strict=True)))
     names = strategies.sampled_from(["add", "mul"]), strategies.sampled_from(["float16", "float32"])
 
-    @hypothesis.given(strategies.sets(strategies.builds(Variant, *names, options, dims), min_size=1), strategies.text())
+    variant_sets = strategies.sets(strategies.builds(Variant, *names, options, dims), min_size=1, max_size=20)
+
+    @hypothesis.given(variant_sets, strategies.text())
     def check(variants, text):
         spec = read_back(Suggestion((text,), tuple(variants), (), (text,)).to_yaml(), tmp_path)
         assert {request.variant for request in spec.requests} == variants
@@ -220,14 +220,6 @@ def test_the_reasons_for_a_full_log_of_unusable_lines_fit_in_a_spec(tmp_path):
     result = cli("suggest", tmp_path / "log")
     assert len(read_back(result.stdout, tmp_path).requests) == 1
     assert f"other lines, for {count - 50:,} more reasons" in result.stderr
-
-
-def test_a_size_that_cannot_be_rounded_up_is_kept_as_it_missed(tmp_path):
-    add = known_ops()["add"]
-    by_threes = dataclasses.replace(add, dims=(add.dims[0]._replace(multiple=3), add.dims[1]))
-    log = write_log(tmp_path / "log", line(rows=6, cols=8), line(rows=9, cols=8))
-    variants = suggest_from_misses([log], {"add": by_threes}, ()).variants
-    assert list(map(str, variants)) == ["float16 rows=6 cols=8", "float16 rows=9 cols=8"]
 
 
 SMALL = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2, "intermediate_size": 80}

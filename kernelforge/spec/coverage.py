@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Span, Variant
 from kernelforge.signature import Signature
+from kernelforge.spec.sizes import round_up
 from kernelforge.store.release import Release
 from kernelforge.targets import Target
 
@@ -30,6 +31,12 @@ def _without(whole: Variant, part: Variant) -> Iterator[Variant]:
         spans[axis] = Span(max(span.lo, cut.lo), min(span.hi, cut.hi))
 
 
+def _holds_a_call(signature: Signature, box: Variant) -> bool:
+    """A box may lie between two multiples that a dimension must have."""
+    spans = dict(box.dims)
+    return all(round_up(spans[dim.name].lo, dim.multiple) <= spans[dim.name].hi for dim in signature.dims)
+
+
 def gaps(wanted: Iterable[Variant], ops: Mapping[str, Op], release: Release, target: Target) -> list[Variant]:
     """What would miss on a device of that target, whichever specs the release was built from."""
     wanted = set(wanted)
@@ -45,5 +52,5 @@ def gaps(wanted: Iterable[Variant], ops: Mapping[str, Op], release: Release, tar
         rest = [variant]
         for other in built.get(_kind(ops[variant.op].signature, variant), ()):
             rest = [piece for box in rest for piece in _without(box, other)]
-        found.update(rest)
+        found.update(box for box in rest if _holds_a_call(ops[variant.op].signature, box))
     return sorted(found)

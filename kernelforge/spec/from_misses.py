@@ -1,5 +1,6 @@
 """From miss logs to a few ranges that serve every key in them."""
 
+import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,8 +10,7 @@ from kernelforge.errors import SpecError, printable, quote
 from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Key, Span, Variant
 from kernelforge.runtime.misses.log import range_end
-from kernelforge.signature import Signature
-from kernelforge.spec.reader import MAX_SIZE
+from kernelforge.spec.sizes import MAX_SIZE, round_up, variant_problem
 from kernelforge.spec.suggestion import Suggestion
 from kernelforge.spec.trimming import within_limits
 from kernelforge.targets import TARGETS
@@ -32,6 +32,18 @@ class _UnusableError(Exception):
 
 class _NoKeyError(_UnusableError):
     pass
+
+
+def _filled(op: Op, key: Key) -> Key:
+    """With the least size that a spec can give in place of each 0. Its kernels also serve the 0."""
+    sizes = dict(key.dims)
+    return key.resized(**{dim.name: dim.multiple for dim in op.dims if sizes.get(dim.name) == 0})
+
+
+def _alone(op: Op, key: Key) -> Variant:
+    """The smallest variant that serves a key."""
+    dims = tuple((name, Span(size, size)) for name, size in _filled(op, key).dims)
+    return Variant(key.op, key.dtype, key.options, dims)
 
 
 def _parse(line: str, ops: Mapping[str, Op]) -> tuple[Key, str]:
@@ -57,7 +69,10 @@ def _parse(line: str, ops: Mapping[str, Op]) -> tuple[Key, str]:
         raise _UnusableError(f"no spec can give {op.name} {empty[0]}=0")
     if target not in TARGETS:
         raise _UnusableError(f"kernelforge has no target {quote(target)}")
-    return Key(op.name, given.dtype, op.key_options(options), tuple((d.name, sizes[d.name]) for d in op.dims)), target
+    key = Key(op.name, given.dtype, op.key_options(options), tuple((dim.name, sizes[dim.name]) for dim in op.dims))
+    if problem := variant_problem(op, _alone(op, key)):
+        raise _UnusableError(f"no spec can serve it, since {problem}")
+    return key, target
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -70,7 +85,8 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
                 # Logs that were joined may each start with a byte order mark.
                 if text := line.removeprefix("\ufeff").strip():
                     yield number, text
-                number += line.endswith("\n")
+                if line.endswith("\n"):
+                    number += 1
     except OSError as error:
         raise SpecError(f"{printable(str(path))}: {error.strerror}") from None
 
@@ -83,30 +99,39 @@ def _families(keys: Iterable[Key], ops: Mapping[str, Op]) -> dict[Key, list[Key]
     for key in sorted(keys, key=lambda key: (sum(not size for _, size in key.dims), key)):
         signature = ops[key.op].signature
         own = signature.family(key)
-        family = hosts.get(own) or own._replace(dims=tuple((name, size or 1) for name, size in own.dims))
+        family = hosts.get(own) or _filled(ops[key.op], own)
         if family not in families:
-            optional = signature.any_when_empty
-            choices = ([(name, size), (name, 0)] if name in optional else [(name, size)] for name, size in family.dims)
-            for dims in itertools.product(*choices):
-                hosts.setdefault(family._replace(dims=dims), family)
+            optional = [name for name, _ in family.dims if name in signature.any_when_empty]
+            for count in range(len(optional) + 1):
+                for absent in itertools.combinations(optional, count):
+                    hosts.setdefault(family.resized(**dict.fromkeys(absent, 0)), family)
         families.setdefault(family, []).append(key)
     return families
 
 
-def _variants(signature: Signature, family: Key, keys: Sequence[Key]) -> Iterator[Variant]:
-    spans = {name: Span(size, size) for name, size in family.dims}
-    for dim in (dim.name for dim in signature.dims if dim.ranged):
-        sizes = {key.size(dim) or 1 for key in keys}
-        if dim == signature.first_ranged or len(sizes) > _FEW_SIZES:
-            spans[dim] = Span(1, range_end(max(sizes)))
-    for key in keys:
-        dims = tuple((name, spans.get(name, Span(size or 1, size or 1))) for name, size in key.dims)
-        variant = Variant(key.op, key.dtype, key.options, dims)
-        # A plugin may limit a ranged dimension, so that no range of it can end at the next power of two.
-        if signature.violation(dict(variant.highest.dims)):
-            sizes_as_missed = dict(key.dims) | dict(family.dims)
-            variant = variant.with_spans(Span(size or 1, size or 1) for size in sizes_as_missed.values())
-        yield variant
+def _variants(op: Op, family: Key, keys: Sequence[Key]) -> set[Variant]:
+    """For each key, the widest variant that a spec can give: an op may limit its sizes at either end of a range."""
+    filled = [_filled(op, key.resized(**dict(family.dims))) for key in keys]
+    widest: dict[str, Span] = {}
+    as_missed: dict[str, Span] = {}
+    for dim in (dim for dim in op.dims if dim.ranged):
+        sizes = {key.size(dim.name) for key in filled}
+        if dim.name == op.signature.first_ranged or len(sizes) > _FEW_SIZES:
+            widest[dim.name] = Span(dim.multiple, round_up(range_end(max(sizes)), dim.multiple))
+            as_missed[dim.name] = Span(min(sizes), max(sizes))
+
+    @functools.cache
+    def is_valid(variant: Variant) -> bool:
+        return variant_problem(op, variant) is None
+
+    variants = set()
+    for key, hosted in zip(keys, filled, strict=True):
+        exact = _alone(op, hosted)
+        choices = (
+            exact.with_spans(ranges.get(name, span) for name, span in exact.dims) for ranges in (widest, as_missed, {})
+        )
+        variants.add(next(filter(is_valid, choices), None) or _alone(op, key))
+    return variants
 
 
 def suggest_from_misses(paths: Sequence[Path], ops: Mapping[str, Op], plugins: Sequence[Path]) -> Suggestion:
@@ -136,8 +161,8 @@ def suggest_from_misses(paths: Sequence[Path], ops: Mapping[str, Op], plugins: S
     variants = {
         variant
         for family, members in _families(keys, ops).items()
-        for variant in _variants(ops[family.op].signature, family, members)
+        for variant in _variants(ops[family.op], family, members)
     }
-    note = f"For {len(keys):,} missed key{'s' * (len(keys) != 1)}."
+    note = "For 1 missed key." if len(keys) == 1 else f"For {len(keys):,} missed keys."
     folders = tuple(map(str, plugins))
     return within_limits(Suggestion((note,), tuple(sorted(variants)), tuple(sorted(targets)), tuple(left_out), folders))

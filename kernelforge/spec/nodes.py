@@ -55,10 +55,13 @@ class Node(NamedTuple):
     def _known_as(self, owner: str, kind: str, known: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
         """The known name that this stands for, in any letter case."""
         text = self.text(kind)
-        wanted = (aliases or {}).get(text.lower(), text.lower())
-        if text not in known and (text := next((name for name in known if name.lower() == wanted), text)) not in known:
-            raise self.error(unknown_name(owner, kind, text, known))
-        return text
+        if text in known:
+            return text
+        for wanted in (text.lower(), (aliases or {}).get(text.lower())):
+            for name in known:
+                if name.lower() == wanted:
+                    return name
+        raise self.error(unknown_name(owner, kind, text, known))
 
     def names(
         self, owner: str, kind: str, known: Iterable[str], aliases: Mapping[str, str] | None = None
@@ -111,7 +114,8 @@ def read_yaml(path: Path) -> Node:
         if "nesting depth" in str(error.problem):
             raise _too_deep(name, line) from None
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        hint = " (indent with spaces, not tabs)" if "\t" in "".join(text.split("\n")[line - 1 : line]) else ""
+        lines = text.split("\n")
+        hint = " (indent with spaces, not tabs)" if line <= len(lines) and "\t" in lines[line - 1] else ""
         raise SpecError(f"{name}:{line}: not valid YAML: {printable(cause)}{hint}") from None
     except yaml.reader.ReaderError as error:
         found = _CONTROL.search(text)

@@ -10,24 +10,26 @@ from kernelforge.errors import SpecError, quote
 from kernelforge.frontend.declaration import Op
 from kernelforge.frontend.loader import available_ops, by_name, load_folder
 from kernelforge.keys import Options, Span, Variant
-from kernelforge.signature import Dim
+from kernelforge.signature import DTYPES, Dim
 from kernelforge.spec.nodes import Node, read_yaml
 from kernelforge.spec.requests import Request, Spec, tuning_points
+from kernelforge.spec.sizes import MAX_SIZE, round_up, size_problem
 from kernelforge.targets import TARGETS
 
 VERSION = "1"
 MAX_VARIANTS = 20_000
 MAX_BUCKETS = 1_000_000
-MAX_SIZE = 1 << 40
 
 _KERNEL_KEYS = ("op", "dtypes", "shapes", "options", "strategies", "tune_at")
+#: Only names that mean one dtype. "fp8", "e4m3" and "int" each mean several.
 _SHORT_DTYPES = {
     "float16": ("fp16", "f16", "half"),
     "bfloat16": ("bf16",),
     "float32": ("fp32", "f32", "float"),
+    "float64": ("fp64", "f64", "double"),
 }
-_DTYPES = {
-    prefix + word: name for name, words in _SHORT_DTYPES.items() for word in (name, *words) for prefix in ("", "torch.")
+_DTYPE_SPELLINGS = {
+    prefix + word: name for name in DTYPES for word in (name, *_SHORT_DTYPES.get(name, ())) for prefix in ("", "torch.")
 }
 #: Two dots, or a dash, which a word processor may have lengthened.
 _RANGE = re.compile(r"([0-9_]+) *(?:\.\.|[-\u2013\u2014]) *([0-9_]+)")
@@ -69,7 +71,7 @@ def _requests(entry: Node, ops: Mapping[str, Op], room: int) -> Iterator[Request
     fields = entry.fields("a kernel entry", "key", _KERNEL_KEYS, required=("op", "dtypes", "shapes"))
     for name in fields["op"].names("kernelforge", "op", ops):
         op = ops[name]
-        dtypes = fields["dtypes"].names(name, "dtype", op.dtypes, _DTYPES)
+        dtypes = fields["dtypes"].names(name, "dtype", op.dtypes, _DTYPE_SPELLINGS)
         options = _options(op, fields.get("options"))
         strategies = fields["strategies"].names(name, "strategy", op.strategies) if "strategies" in fields else ()
         tune_at = _tune_at(op, fields.get("tune_at"))
@@ -81,37 +83,44 @@ def _requests(entry: Node, ops: Mapping[str, Op], room: int) -> Iterator[Request
             if room < 0:
                 raise shape.error(f"over the limit of {MAX_VARIANTS:,} variants a spec")
             for spans in itertools.product(*axes.values()):
-                dims = _with_defaults(op, dict(zip(axes, spans, strict=True)))
-                if violation := op.signature.violation({dim: span.hi for dim, span in dims}):
-                    raise shape.error(f"{name}'s {violation.reason}")
-                points = tuple(tuning_points(span, tune_at.get(dim)) for dim, span in dims)
+                filled = _with_defaults(op, dict(zip(axes, spans, strict=True)))
+                if problem := size_problem(op, filled, dtypes, options):
+                    raise shape.error(problem)
+                dims = tuple(filled.items())
+                points = tuple(tuning_points(filled[dim.name], tune_at.get(dim.name), dim.multiple) for dim in op.dims)
                 for dtype, chosen in itertools.product(dtypes, options):
                     yield Request(Variant(name, dtype, chosen, dims), tuple(sorted(strategies)), points)
 
 
-def _with_defaults(op: Op, given: Mapping[str, Span]) -> tuple[tuple[str, Span], ...]:
+def _with_defaults(op: Op, given: Mapping[str, Span]) -> dict[str, Span]:
     spans: dict[str, Span] = {}
-    for name, _, default, *_ in op.dims:
-        if default is None or name in given:
-            spans[name] = given[name]
+    for dim in op.dims:
+        if dim.default is None or dim.name in given:
+            spans[dim.name] = given[dim.name]
+        elif isinstance(dim.default, str):
+            spans[dim.name] = spans[dim.default]
         else:
-            spans[name] = spans[default] if isinstance(default, str) else Span(default, default)
-    return tuple(spans.items())
+            spans[dim.name] = Span(dim.default, dim.default)
+    return spans
 
 
 def _options(op: Op, node: Node | None) -> list[Options]:
     given = node.fields(op.name, "option", op.options) if node else {}
-    values = [value.names(f"{op.name}'s {name}", "value", op.options[name], _DTYPES) for name, value in given.items()]
+    values = [
+        value.names(f"{op.name}'s {name}", "value", op.options[name], _DTYPE_SPELLINGS) for name, value in given.items()
+    ]
     return [op.key_options(dict(zip(given, chosen, strict=True))) for chosen in itertools.product(*values)]
 
 
 def _tune_at(op: Op, node: Node | None) -> dict[str, list[int]]:
-    ranged = [dim.name for dim in op.dims if dim.ranged]
-    given = node.fields(op.name, "ranged dimension", ranged) if node else {}
-    return {
-        name: sorted({_size(item, name, item.text(name, "an integer"), "an integer") for item in value.items(name)})
-        for name, value in given.items()
-    }
+    """Each point is a size that a call can have."""
+    multiples = {dim.name: dim.multiple for dim in op.dims if dim.ranged}
+    given = node.fields(op.name, "ranged dimension", multiples) if node else {}
+    points = {}
+    for name, value in given.items():
+        sizes = [_size(item, name, item.text(name, "an integer"), "an integer") for item in value.items(name)]
+        points[name] = sorted({round_up(size, multiples[name]) for size in sizes})
+    return points
 
 
 def _spans(op: Op, dim: Dim, node: Node) -> list[Span]:
@@ -131,7 +140,7 @@ def _spans(op: Op, dim: Dim, node: Node) -> list[Span]:
 
 def _size(node: Node, name: str, text: str, wanted: str) -> int:
     if not re.fullmatch(r"[0-9]+(_[0-9]+)*", text):
-        hint = ", which YAML may read as a number in base 60" * bool(re.fullmatch(r"[0-9]+(:[0-9]+)+", text))
+        hint = ", which YAML may read as a number in base 60" if re.fullmatch(r"[0-9]+(:[0-9]+)+", text) else ""
         raise node.error(f"{name} must be {wanted}, not {quote(node.text(name))}{hint}")
     digits = text.replace("_", "")
     if not digits.strip("0"):

@@ -1,6 +1,7 @@
 """A spec after validation."""
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -11,8 +12,6 @@ from kernelforge.frontend.loader import by_name
 from kernelforge.keys import Key, Span, Variant
 from kernelforge.progress import SILENT, Progress
 from kernelforge.targets import Target
-
-_POWERS_OF_TWO = tuple(1 << power for power in range(64))
 
 
 class Request(NamedTuple):
@@ -59,24 +58,39 @@ class Spec(NamedTuple):
 
         def has_kernels(variant: Variant) -> bool:
             op = ops[variant.op]
-            return not op.plugin or bool(op.configs(op.signature.family(variant.lowest), target))
+            return bool(op.configs(op.signature.family(variant.lowest), target))
 
         lacking = [request.variant for request in self.requests if not has_kernels(request.variant)]
         if not lacking:
             return self
         kept = tuple(request for request in self.requests if has_kernels(request.variant))
-        for name, variants in itertools.groupby(lacking, lambda variant: variant.op):
-            first, *others = variants
-            more = f" and {len(others):,} more" if others else ""
-            progress.notice(f"{name} has no {target.name} kernels for {first}{more}, so such calls will miss")
+        for name, variants in briefly_by_op(lacking).items():
+            progress.notice(f"{name} has no {target.name} kernels for {variants}, so such calls will miss")
         return self._replace(requests=kept, ops=tuple({ops[request.variant.op]: None for request in kept}))
+
+
+def briefly_by_op(variants: Iterable[Variant]) -> dict[str, str]:
+    """For a message: each op's first variant, and how many more it has."""
+    described = {}
+    for op, alike in itertools.groupby(sorted(variants), lambda variant: variant.op):
+        first, *others = alike
+        described[op] = f"{first} and {len(others):,} more" if others else str(first)
+    return described
 
 
 def ops_of(specs: Iterable[Spec]) -> dict[str, Op]:
     return by_name(op for spec in specs for op in spec.ops)
 
 
-def tuning_points(span: Span, wanted: Sequence[int] | None) -> tuple[int, ...]:
-    """The wanted points that lie in a span, by default its powers of two, and always its end. `wanted` must rise."""
-    wanted = _POWERS_OF_TWO if wanted is None else wanted
+@functools.cache
+def _doublings(first: int) -> tuple[int, ...]:
+    return tuple(first << power for power in range(64))
+
+
+def tuning_points(span: Span, wanted: Sequence[int] | None, multiple: int = 1) -> tuple[int, ...]:
+    """The wanted points that lie in a span, and always its end. `wanted` must rise.
+
+    By default they are the dimension's multiple, times each power of two.
+    """
+    wanted = _doublings(multiple) if wanted is None else wanted
     return *wanted[bisect.bisect_left(wanted, span.lo) : bisect.bisect_left(wanted, span.hi)], span.hi

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Json
-from kernelforge.spec.reader import MAX_SIZE, VERSION
+from kernelforge.spec.reader import VERSION
+from kernelforge.spec.sizes import MAX_SIZE
 from kernelforge.targets import TARGETS
 
 _NUMBER = "[1-9][0-9]*(_[0-9]+)*"

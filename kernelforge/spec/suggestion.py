@@ -45,6 +45,10 @@ def _one_or_list(values: Iterable[object]) -> str:
     return words[0] if len(words) == 1 else f"[{', '.join(words)}]"
 
 
+def _mapping(pairs: Iterable[tuple[str, str]]) -> str:
+    return "{" + ", ".join(f"{name}: {value}" for name, value in pairs) + "}"
+
+
 def _merged(variants: Iterable[Variant]) -> tuple[_Shape, ...]:
     """Shapes that differ in one dimension alone become one, with a list there."""
     shapes: list[_Shape] = [tuple((name, (span,)) for name, span in variant.dims) for variant in variants]
@@ -68,8 +72,9 @@ def entry_lines(variants: Iterable[Variant]) -> list[str]:
     lines = []
     for (op, options, shapes), dtypes in entries.items():
         lines += [f"- op: {op}", f"  dtypes: [{', '.join(dtypes)}]"]
-        lines += [f"  options: {{{', '.join(f'{name}: {value}' for name, value in options)}}}"] * bool(options)
+        if options:
+            lines.append(f"  options: {_mapping(options)}")
         lines.append("  shapes:")
         for shape in shapes:
-            lines.append(f"    - {{{', '.join(f'{name}: {_one_or_list(spans)}' for name, spans in shape)}}}")
+            lines.append(f"    - {_mapping((name, _one_or_list(spans)) for name, spans in shape)}")
     return lines

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from kernelforge.keys import Variant
 from kernelforge.spec.nodes import MAX_VALUES, count_values
 from kernelforge.spec.reader import MAX_BUCKETS, MAX_VARIANTS
-from kernelforge.spec.requests import tuning_points
+from kernelforge.spec.requests import briefly_by_op, tuning_points
 from kernelforge.spec.suggestion import Suggestion
 from kernelforge.spec.text import MAX_BYTES
 
@@ -24,11 +24,8 @@ def _point_count(variant: Variant) -> int:
 
 
 def _cut(suggestion: Suggestion, ranked: Sequence[Variant], count: int, limit: str) -> Suggestion:
-    notes = []
-    for op, variants in itertools.groupby(sorted(ranked[count:]), lambda variant: variant.op):
-        first, *others = variants
-        more = f" and {len(others):,} more" if others else ""
-        notes.append(f"{op} {first}{more}: over the limit of {limit} a spec")
+    lost = briefly_by_op(ranked[count:])
+    notes = [f"{op} {variants}: over the limit of {limit} a spec" for op, variants in lost.items()]
     return suggestion._replace(variants=tuple(sorted(ranked[:count])), left_out=(*suggestion.left_out, *notes))
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kernelforge.errors import SpecError, printable, quote
 from kernelforge.keys import Json
-from kernelforge.spec.reader import MAX_SIZE
+from kernelforge.spec.sizes import MAX_SIZE
 
 _MOST_BYTES = 16 << 20
 _MOST_LAYERS = 4096

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernelforge.errors import quote
 from kernelforge.frontend.declaration import FLOAT_DTYPES
-from kernelforge.frontend.language_model import FeedForward, Model, Rotary, needs_of
+from kernelforge.frontend.language_model import FeedForward, Model, Need, Rotary, needs_of
 from kernelforge.frontend.loader import known_ops
 from kernelforge.integrations.huggingface.config import ModelConfig, read_config
 from kernelforge.integrations.huggingface.layers import layer_overrides, rope_parameters
@@ -18,7 +18,7 @@ from kernelforge.integrations.huggingface.model_types import (
     ModelType,
 )
 from kernelforge.keys import Variant
-from kernelforge.spec.reader import MAX_SIZE
+from kernelforge.spec.sizes import variant_problem
 from kernelforge.spec.suggestion import Suggestion
 
 _NO_OPS = "attention, norms, embeddings, dense products and any routing of tokens: kernelforge has no op for them"
@@ -97,13 +97,16 @@ def _quantised_by(whole: ModelConfig, text: ModelConfig) -> str | None:
     return next(iter(keys + files), None)
 
 
-def _check_sizes(variant: Variant, config: ModelConfig) -> None:
-    sizes = dict(variant.highest.dims)
-    for name, size in sizes.items():
-        if not 0 < size <= MAX_SIZE:
-            raise config.error(f"{variant.op}'s {name}={size} must be from 1 to 2**40")
-    if violation := known_ops()[variant.op].signature.violation(sizes):
-        raise config.error(f"{variant.op}'s {violation.reason}")
+def _checked(need: Need, config: ModelConfig) -> Need:
+    """A variant that a spec can give, or why its op is left out. Raises for sizes that no such model can have."""
+    if isinstance(need, str):
+        return need
+    op = known_ops()[need.op]
+    if need.dtype not in op.dtypes:
+        return f"{op.name}: it takes {', '.join(op.dtypes)}, and not {need.dtype}"
+    if problem := variant_problem(op, need):
+        raise config.error(problem)
+    return need
 
 
 def suggest_from_model(path: Path, *, tokens: int, tp: int, dtype: str | None) -> Suggestion:
@@ -129,10 +132,8 @@ def suggest_from_model(path: Path, *, tokens: int, tp: int, dtype: str | None) -
         feed_forwards=tuple(dict.fromkeys(part for part in parts if isinstance(part, FeedForward))),
         quantised_by=_quantised_by(whole, text),
     )
-    needs = list(needs_of(model))
+    needs = [_checked(need, whole) for need in needs_of(model)]
     variants = sorted({need for need in needs if isinstance(need, Variant)})
-    for variant in variants:
-        _check_sizes(variant, whole)
 
     notes = [f"For a {quote(name)} model in {model.dtype}, with --max-tokens {tokens} and --tp {tp}."]
     if kind and (whole.get("auto_map") or text.get("auto_map")):
