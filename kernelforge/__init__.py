@@ -9,6 +9,7 @@ from kernelforge.errors import (
     KernelMissError,
     LaunchError,
     MissLogWarning,
+    PoolCopyWarning,
     SpecError,
 )
 from kernelforge.integrations.rope_tables import rope_table
@@ -26,6 +27,7 @@ __all__ = [
     "LaunchError",
     "MissLogWarning",
     "MissedKey",
+    "PoolCopyWarning",
     "SpecError",
     "load",
     "rope_table",

@@ -54,6 +54,10 @@ class MissLogWarning(UserWarning):
     """The miss log is full or cannot be written."""
 
 
+class PoolCopyWarning(UserWarning):
+    """A compiled graph copies a pool, since nothing else gives it the right values."""
+
+
 def unknown_name(owner: str, kind: str, name: str, known: Iterable[str]) -> str:
     """Say that `owner` has no `kind` called `name`, with the nearest valid name and all the others."""
     import difflib

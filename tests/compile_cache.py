@@ -44,7 +44,7 @@ def _digest(*parts):
 @functools.cache
 def _driving_code():
     """The code that calls the compilers, which is in no object's key."""
-    paths = sorted(path for path in _PACKAGE.glob("compiler/*.py") if path.stem in ("compiling", "toolchain", "worker"))
+    paths = sorted(path for path in _PACKAGE.glob("compiler/*.py") if path.stem in ("compiling", "tasks", "toolchain"))
     return _digest([path.read_bytes() for path in paths])
 
 

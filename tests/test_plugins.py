@@ -102,12 +102,13 @@ def test_a_refused_call_gets_the_advice_that_fits_it(cache, tmp_path):
         ((x, torch.ones(5)), None, r"w has shape \[5\] and x has shape \[3, 4\]"),
         ((torch.ones(4, 3).T, w), None, "; pass a contiguous copy"),
         # float32 would round it to the 0 that stands for None.
-        ((x, w), 1e-60, r"it needs scale == 0 \|\| \(float\)scale != 0"),
+        ((x, w), 1e-60, r"it needs \(scale == 0\) \|\| \(\(float\)scale != 0\)"),
     ):
         with pytest.raises(ArgumentError, match=f"{ending}$"):
             picky(*arguments, scale=scale)
 
 
+@pytest.mark.cold
 def test_a_release_depends_on_a_plugins_source_and_not_on_its_place(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     plugin, spec = new(tmp_path)
@@ -202,10 +203,10 @@ def test_a_target_that_an_op_has_no_kernels_for_is_named_and_left_out(seeded, tm
 @pytest.mark.parametrize(
     ("old", "new_text", "message"),
     [
-        ("API_VERSION = 1", "API_VERSION = 2\nimport newer", "written for op API 2, and this kernelforge has up to 1"),
-        ("API_VERSION = 1", "import absent", "op.py:7: ModuleNotFoundError: No module named 'absent'"),
-        ("API_VERSION = 1", "def (", "op.py:7: SyntaxError"),
-        ("API_VERSION = 1", "raise SystemExit", "op.py:7: SystemExit"),
+        ("API_VERSION = 2", "API_VERSION = 3\nimport newer", "written for op API 3, and this kernelforge has up to 2"),
+        ("API_VERSION = 2", "import absent", "op.py:7: ModuleNotFoundError: No module named 'absent'"),
+        ("API_VERSION = 2", "def (", "op.py:7: SyntaxError"),
+        ("API_VERSION = 2", "raise SystemExit", "op.py:7: SystemExit"),
         ("OPS = [", "MINE = [", "op.py must set OPS"),
         ('name="axpy"', 'name="release"', "its name must be"),
         ('name="axpy"', 'name="a;b"', "its name must be"),
@@ -219,8 +220,16 @@ def test_a_target_that_an_op_has_no_kernels_for_is_named_and_left_out(seeded, tm
         ("takes_out=True", 'options={"mode": ("a\\n",)}', "the option 'mode' must have"),
         ('Dim("cols"))', 'Dim("width"))', "a has the dimension 'cols', which is not declared"),
         ('Dim("cols"))', 'Dim("cols"), Dim("depth"))', "no input shows the dimension depth"),
-        ("Tensor(dtype,", 'Tensor("float64",', "a must be a Tensor with one of the dtypes"),
-        ('("rows", "cols")', '("rows", "cols", *"11111")', "it has 7 axes in a tensor, and the launcher takes 6"),
+        ("Tensor(dtype,", 'Tensor("complex64",', "a must be a Tensor with one of the dtypes"),
+        ('("rows", "cols")', '("rows", "cols", *"1111111")', "it has 9 axes in a tensor, and the launcher takes 8"),
+        ('("rows", "cols")', '("rows", "cols / 2")', "a: the size 'cols / 2' may hold only dimensions, whole numbers"),
+        ('("rows", "cols")', '("rows", "cols", "cols // 0")', "a: the size 'cols // 0' divides by 0"),
+        ('("rows", "cols")', '("rows", "cols", "depth + 1")', "a has the dimension 'depth', which is not declared"),
+        ('("rows", "cols")', '("rows", "cols // 2")', "no input shows the dimension cols"),
+        ("2.0", '__import__("kernelforge.plugin").plugin.Scalar("int8", 200)', "must be a value of int8"),
+        ("2.0", '__import__("kernelforge.plugin").plugin.Scalar("uint64", 0)', "alpha must have one of the dtypes"),
+        ("2.0", "True", "scalars must map each name to a float's default, or to a Scalar"),
+        ("takes_out=True", 'pools=("y",)', "pools must be among its inputs"),
     ],
 )
 def test_a_bad_declaration_is_a_spec_error_that_says_where(tmp_path, old, new_text, message):
@@ -276,12 +285,14 @@ def test_new_overwrites_nothing_and_takes_only_names_that_work(tmp_path):
 
 def test_each_kernel_that_the_launcher_cannot_express_is_refused_with_its_reason(cache, tmp_path):
     reasons = {
-        "two_kernels": "exactly one T.Kernel, and this has 2",
-        "host_loop": "its T.Kernel is inside a loop or a branch",
-        "host_branch": "its T.Kernel is inside a loop or a branch",
+        "host_loop": "it has a loop outside T.Kernel",
         "host_store": "directly accessed by host memory",
-        "workspace": "the launcher cannot compute `spare`",
-        "grid_sync": "the launcher makes no cooperative launch",
+        "no_kernel": "it has no T.Kernel",
+        "tall_grid": "its grid has 70,000 blocks along y",
+        "other_compiler": "it asks for the compiler nvrtc",
+        "outside_header": "it reads /usr/share/outside.h, and a build would not see that change",
+        "outside_folder": "it reads /usr/share, and a build would not see that change",
+        "bad_flag": "Unknown option '--no-such-flag'",
         "persistent_l2": "it needs the host to call __tvm_cuda_stream_set_access_policy_window",
         "many_threads": "it has 2,048 threads a block",
         "growing_shared": "its shared memory must have a constant size",
@@ -291,6 +302,8 @@ def test_each_kernel_that_the_launcher_cannot_express_is_refused_with_its_reason
         "extra_tensor": "its parameters must be x, y, alpha",
         "integer_scalar": "its parameter alpha must be T.float32",
         "writes_input": "it writes to its input x",
+        "clears_input": "it writes to its input x",
+        "adds_to_input": "it writes to its input x",
         "not_a_function": "must return a function made with @T.prim_func, not str",
         "raises": "kernel.py:21: ValueError: no such luck",
     }
@@ -298,6 +311,6 @@ def test_each_kernel_that_the_launcher_cannot_express_is_refused_with_its_reason
     *notes, error = cli(
         "build", spec, "--candidates", "--target", "sm_90a", "--cache", cache, status=1
     ).stderr.splitlines()
-    assert error.startswith("error: cannot lower unlaunchable float32 cols=32 two_kernels for sm_90a: a kernel must")
+    assert error.startswith("error: cannot lower unlaunchable float32 cols=32 host_loop for sm_90a: it has a loop")
     for strategy, reason in reasons.items():
         assert any(f" {strategy} for sm_90a" in note and reason in note for note in notes), strategy

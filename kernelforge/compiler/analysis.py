@@ -6,6 +6,8 @@ from typing import Any
 
 from tilelang import tvm
 
+from kernelforge.frontend.program import MEMSET
+
 tirx = tvm.tirx
 Node = Any
 _PREFETCH = "tl.prefetch_l2"
@@ -50,6 +52,35 @@ def alignment(function: Node, pointer: Node) -> int:
         elif node.buffer.data.same_as(pointer):
             widths.append(item_bytes((node if isinstance(node, tirx.BufferLoad) else node.value).dtype))
     return max(widths)
+
+
+def written_pointers(function: Node) -> set[Node]:
+    """Those that it stores to, sets or changes atomically. The tuner finds the writes that go through other intrinsics."""
+    written = {store.buffer.data for store in nodes(function.body, tirx.BufferStore)}
+    for call in nodes(function.body, tirx.Call):
+        if callee(call) == MEMSET:
+            written.add(call.args[1])
+        elif callee(call).startswith("tl.atomic_") and callee(call) != _ATOMIC_LOAD:
+            address = call.args[0]
+            if "address_of" in callee(address):
+                written.add(address.args[0].buffer.data)
+            elif "access_ptr" in callee(address):
+                written.update(each for each in address.args if isinstance(each, tirx.Var) and each.dtype == "handle")
+    return written
+
+
+def preludes(function: Node) -> list[str]:
+    """The texts that it puts before its own source."""
+    return [str(each.value.value) for each in nodes(function.body, tirx.AttrStmt) if each.attr_key == "pragma_import_c"]
+
+
+def raises_error(statement: Node) -> bool:
+    """Whether a statement of a host function always ends with an error."""
+    last = statement.seq[-1] if isinstance(statement, tirx.SeqStmt) else statement
+    if not isinstance(last, tirx.Evaluate):
+        return False
+    is_failure = callee(last.value) == "tirx.ret" and int(last.value.args[0]) != 0
+    return is_failure or callee(last.value) == "tirx.tvm_throw_last_error"
 
 
 def static_shared_bytes(function: Node) -> int:

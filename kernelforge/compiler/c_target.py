@@ -1,4 +1,4 @@
-"""What TileLang's C target lacks: bfloat16, exact constants and most of libm.
+"""What TileLang's C target lacks: bfloat16, exact constants, most of libm, workspaces and memsets.
 
 Its own passes for bfloat16 miss named values, guarded loads and local arrays, and their rounding can carry a NaN into
 zero. In their place, `mend` keeps bfloat16 as uint16 in memory and as float32 elsewhere. A cast or store rounds.
@@ -11,6 +11,7 @@ from typing import Any
 from tilelang import tvm
 
 from kernelforge.compiler.analysis import Node, callee, nodes
+from kernelforge.frontend.program import MEMSET
 
 tirx = tvm.tirx
 _NARROW = "bfloat16"
@@ -41,13 +42,34 @@ class KeepBfloat16:
         return not str(info.name).endswith(".BF16ComputeLegalize")
 
 
+def with_workspace_as_parameters(function: Node) -> tuple[Node, list[Node]]:
+    """The function with each buffer from `T.alloc_global` as one more parameter, and those buffers."""
+    spare: list[Node] = []
+
+    def without_them(block: Node) -> Node:
+        spare.extend(each for each in block.alloc_buffers if each.scope() == "global")
+        kept = [each for each in block.alloc_buffers if each.scope() != "global"]
+        parts = block.iter_vars, block.reads, block.writes, block.name_hint, block.body, block.init
+        return tirx.SBlock(*parts, kept, block.match_buffers, block.annotations)
+
+    body = tirx.stmt_functor.ir_transform(function.body, None, without_them, ["tirx.SBlock"])
+    if not spare:
+        return function, []
+    handles = {tirx.Var(f"{buffer.name}_handle", "handle"): buffer for buffer in spare}
+    params, buffers = [*function.params, *handles], {**function.buffer_map, **handles}
+    return tirx.PrimFunc(params, body, function.ret_type, buffers, function.attrs), spare
+
+
 def mend(module: Any) -> Any:
     """The module is a lowered one, with flat buffers."""
-    ((name, function),) = module.functions.items()
+    return tvm.IRModule({name: _mended(function) for name, function in module.functions.items()})
+
+
+def _mended(function: Node) -> Node:
     rewriter = _Rewriter(function)
     body = tirx.stmt_functor.ir_transform(function.body, rewriter.before, rewriter.after)
     params = [rewriter.variables.get(param, param) for param in function.params]
-    return tvm.IRModule({name: tirx.PrimFunc(params, body, function.ret_type, attrs=function.attrs)})
+    return tirx.PrimFunc(params, body, function.ret_type, attrs=function.attrs)
 
 
 class _Rewriter:
@@ -77,6 +99,8 @@ class _Rewriter:
         """The node's operands have been rewritten. None leaves it as it is."""
         if isinstance(node, tirx.Var):
             return self.variables.get(node)
+        if callee(node) == MEMSET:
+            return tirx.call_extern("handle", "__builtin_memset", *node.args[1:])
         if isinstance(node, tirx.Bind | tirx.Let) and node.var in self.variables:
             body = [node.body] if isinstance(node, tirx.Let) else []
             return type(node)(self.variables[node.var], node.value, *body)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.build import Builder
 from kernelforge.compiler.choose import candidates
-from kernelforge.compiler.compiling import Compiler, Lowered, open_compiler
+from kernelforge.compiler.compiling import Compiler, open_compiler
 from kernelforge.compiler.digest import digest
 from kernelforge.compiler.link import LinkPlan, link, link_parts
+from kernelforge.compiler.lowered import Lowered
 from kernelforge.compiler.objects import GROUP_SIZE, ObjectPlan, kernel_source, object_parts, plan_objects
 from kernelforge.errors import BuildError, CacheError, KernelError
 from kernelforge.frontend.declaration import Kernel, Op

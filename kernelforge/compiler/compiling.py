@@ -1,23 +1,22 @@
 """Lowering and compiling in workers, on this machine or a cluster."""
 
 import contextlib
-import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from kernelforge.compiler import toolchain
+from kernelforge.compiler import tasks, toolchain
+from kernelforge.compiler.flags import Setting
+from kernelforge.compiler.lowered import Lowered
 from kernelforge.compiler.objects import ObjectPlan, object_parts
-from kernelforge.errors import BuildError, KernelError, OutOfHostMemoryError, describe_error
-from kernelforge.frontend.declaration import Kernel
+from kernelforge.errors import BuildError, KernelError, OutOfHostMemoryError
 from kernelforge.frontend.loader import Parcel
-from kernelforge.keys import Json
 from kernelforge.progress import Progress
 from kernelforge.store.cache import Cache, Object
 from kernelforge.workers.limits import usable_bytes, usable_cores
 from kernelforge.workers.pool import Pool
 from kernelforge.workers.process import LocalWorker, Result, WorkerLostError
-from kernelforge.workers.server import watched
 
 if TYPE_CHECKING:
     from kernelforge.workers.cluster import Cluster
@@ -27,13 +26,9 @@ MOST_SECONDS = 900
 #: The memory that one job takes at its peak: a worker with TileLang, and nvcc.
 _JOB_BYTES = 1 << 30
 _NO_MEMORY = "a compiler ran out of memory, or was killed, even at -j 1; give the build at least 2 GiB"
+#: What a compiler says when two kernels bring the same prelude, and that has no include guard.
+_DEFINED_TWICE = r"redefinition|already been (defined|declared)"
 _PRELOADED = "kernelforge.compiler.worker"
-
-
-class Lowered(NamedTuple):
-    kernel: Kernel
-    source: str
-    entry: Json
 
 
 class Compiler:
@@ -49,24 +44,43 @@ class Compiler:
         """For each kernel, a function that waits for it. This and `compile` raise KernelError for a kernel's fault."""
         parcel, parts = Parcel.of(plan.op), object_parts(plan.op, plan.kernels[0].target)
         return [
-            self._step(f"lower {kernel}", _lower, parcel, parts, kernel, plan.name(at))
+            self._step(f"lower {kernel}", tasks.lower_kernel, parcel, parts, kernel, plan.name(at))
             for at, kernel in enumerate(plan.kernels)
         ]
 
     def compile(self, lowered: Sequence[Lowered]) -> Object:
-        kernels = [each.kernel for each in lowered]
+        """Kernels with the same flags and headers share an image. An entry says where its own lies in the binary."""
+        alike: dict[Setting, list[int]] = {}
+        for place, each in enumerate(lowered):
+            alike.setdefault(each.setting, []).append(place)
+        binary, entries, pending = b"", [each.entry for each in lowered], list(alike.values())
+        while pending:
+            places = pending.pop(0)
+            try:
+                image = self._image([lowered[place] for place in places])
+            except KernelError as error:
+                if len(places) == 1 or not re.search(_DEFINED_TWICE, error.reason):
+                    raise
+                pending += [[place] for place in places]
+                continue
+            for place in places:
+                entries[place] = {**entries[place], "image": [len(binary), len(binary) + len(image)]}
+            binary += image
+        return Object(binary, entries)
+
+    def _image(self, lowered: Sequence[Lowered]) -> bytes:
+        kernels, target = [each.kernel for each in lowered], lowered[0].kernel.target
         # Each kernel's source is named after it, so that the compiler's log says which one is at fault.
         text = "".join(f'#line 1 "{each.kernel}"\n{each.source}\n' for each in lowered)
-        versions = toolchain.compile_versions(kernels[0].target)
+        versions = toolchain.compile_versions(target)
         try:
-            binary = self._step("compile", _compile, versions, kernels[0], text)()
+            return self._step("compile", tasks.compile_source, versions, target, text, lowered[0].setting)()
         except KernelError as error:
             at_fault = [kernel for kernel in kernels if str(kernel) in error.reason] or kernels
             raise KernelError(f"compile {', '.join(map(str, at_fault))}", error.reason) from None
-        return Object(binary, [each.entry for each in lowered])
 
     def _step(self, doing: str, task: Callable[..., Result], *arguments: object) -> Callable[[], Result]:
-        future: Future[Result] = self._pool.submit(_in_time, MOST_SECONDS, self._niceness, task, *arguments)
+        future: Future[Result] = self._pool.submit(tasks.in_time, MOST_SECONDS, self._niceness, task, *arguments)
 
         def wait() -> Result:
             try:
@@ -121,39 +135,3 @@ def compile_objects(
             for _ in plan.kernels:
                 advance()
     return made
-
-
-# The rest runs in a worker.
-
-
-def _in_time(seconds: float, niceness: int, task: Callable[..., Result], *arguments: object) -> Result:
-    os.nice(max(niceness - os.nice(0), 0))
-    with watched(None, seconds):
-        return task(*arguments)
-
-
-def _check_alike(wanted: dict[str, str], found: dict[str, str]) -> None:
-    """Otherwise a node would make other bytes than the key promises."""
-    for name in {**wanted, **found}:
-        if wanted.get(name) != found.get(name):
-            raise BuildError(
-                f"a worker on {os.uname().nodename} differs from this command in {name}: it has {found.get(name)},"
-                f" not {wanted.get(name)}; every node needs the same kernelforge, plugin packages and compiler"
-            )
-
-
-def _lower(parcel: Parcel, parts: dict[str, str], kernel: Kernel, name: str) -> Lowered:
-    op = parcel.open()
-    _check_alike(parts, object_parts(op, kernel.target))
-    from kernelforge.compiler.worker import lower
-
-    try:
-        return Lowered(kernel, *lower(op.package, op.signature, kernel, name))
-    except Exception as error:
-        reason = str(error) if isinstance(error, BuildError) else describe_error(error, op.package)
-        raise KernelError(f"lower {kernel}", reason) from None
-
-
-def _compile(versions: dict[str, str], first: Kernel, text: str) -> bytes:
-    _check_alike(versions, toolchain.compile_versions(first.target))
-    return toolchain.compile_object(first.target, text)

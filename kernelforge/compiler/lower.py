@@ -1,56 +1,103 @@
-"""From a TileLang kernel to CUDA or C++ source. This is the only caller of TileLang's compile API."""
+"""From a program to CUDA or C++ source and a launch plan. This is the only caller of TileLang's compile API."""
 
-import importlib
+import math
+import re
 import sys
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from tilelang import tvm
 
-from kernelforge.compiler import analysis, c_target, refusals
+from kernelforge.compiler import analysis, c_target
+from kernelforge.compiler.analysis import Node
+from kernelforge.compiler.fingerprint import fingerprint
+from kernelforge.compiler.flags import compiler_flags, self_contained
 from kernelforge.compiler.glue import write_glue
-from kernelforge.errors import BuildError
+from kernelforge.compiler.host_ir import read_plan
+from kernelforge.compiler.kernel_parameters import Scope, bind_parameters, check_parameters
+from kernelforge.compiler.launch_plan import Launch, LaunchPlan, canonical_order
+from kernelforge.compiler.lowered import Lowered
 from kernelforge.frontend.declaration import Kernel
+from kernelforge.frontend.program import Program, trace_op
 from kernelforge.keys import Json
 from kernelforge.signature import Signature
+from kernelforge.targets import Target
 
 # The package exports a function of the same name, which hides this module.
 _engine: Any = sys.modules["tilelang.engine.lower"]
 
 
-class Lowered(NamedTuple):
-    source: str
-    #: What the linker needs: `symbol`, `waits`, `shared_bytes`, `static_shared_bytes` and `glue`.
-    entry: Json
-
-
 def lower(package: str, signature: Signature, kernel: Kernel, name: str) -> Lowered:
-    function = importlib.import_module(f"{package}.kernel").build(kernel)
-    refusals.check_parameters(signature, function)
-    function = function.with_attr("global_symbol", name)
-    options = dict(function.attrs.get("tilelang_pass_configs", {}))
-    is_cuda = kernel.target.is_cuda
-    target = tvm.target.Target({"kind": "cuda", "arch": kernel.target.name} if is_cuda else "c")
-    if not is_cuda:
-        options["tirx.disable_vectorize"] = True
-    instruments = [] if is_cuda else [c_target.KeepBfloat16()]
+    """One kernel of the op in a package. `name` starts its symbols."""
+    program, folder = trace_op(package, kernel)
+    return lower_program(program, folder, signature, kernel, name)
 
-    with tvm.transform.PassContext(opt_level=3, config=options, instruments=instruments), target:
-        context = _engine.create_backend_context(target, None, "auto")
+
+def lower_program(program: Program, folder: Path, signature: Signature, kernel: Kernel, name: str) -> Lowered:
+    """`folder` holds any headers of the program's own."""
+    target, form = kernel.target, signature.form(kernel.family.dtype, kernel.family.options)
+    check_parameters(signature, form, program.function, is_cuda=target.is_cuda)
+    flags = compiler_flags(program, target)
+    function, spare = program.function.with_attr("global_symbol", name), list[Node]()
+    if not target.is_cuda:
+        function, spare = c_target.with_workspace_as_parameters(function)
+    source, host, devices = _run_tilelang(function, program.all_pass_configs(), target)
+
+    scope = Scope(host[name])
+    bind_parameters(scope, signature, form, program.function)
+    plan = read_plan(scope, signature, target, host[name], devices, spare)
+    preludes = [text for device in devices.values() for text in analysis.preludes(device)]
+    source, setting = self_contained(source, flags, preludes, folder)
+    texts = [_with_canonical_parameters(source, plan), *(text for _, text in setting.headers)]
+    symbol = f"{name}_kernel"
+    entry = {
+        "symbol": symbol,
+        "functions": [_function_entry(launch) for launch in plan.launches],
+        "has_workspace": bool(plan.workspace),
+        "glue": write_glue(signature, plan, symbol, is_cuda=target.is_cuda),
+        "fingerprint": fingerprint(texts, plan.without_names(), setting.flags),
+    }
+    return Lowered(kernel, source, entry, setting)
+
+
+def _run_tilelang(function: Node, pass_configs: dict[str, Any], target: Target) -> tuple[str, Any, dict[str, Node]]:
+    """The source, the host's module, and each device function by its symbol."""
+    if target.is_cuda:
+        tvm_target, instruments = tvm.target.Target({"kind": "cuda", "arch": target.name}), []
+    else:
+        tvm_target, instruments = tvm.target.Target("c"), [c_target.KeepBfloat16()]
+        pass_configs = {**pass_configs, "tirx.disable_vectorize": True}
+    with tvm.transform.PassContext(opt_level=3, config=pass_configs, instruments=instruments), tvm_target:
+        context = _engine.create_backend_context(tvm_target, None, "auto")
         host, device, *_ = _engine.lower_to_host_device_ir(function, context)
-        if len(device.functions) != 1:
-            raise BuildError(f"a kernel must have exactly one T.Kernel, and this has {len(device.functions)}")
-        (device_function,) = device.functions.values()
-        if not is_cuda:
-            device = c_target.mend(device)
-        source = _engine.device_codegen_without_compile(device, context).inspect_source()
-        source = source if is_cuda else c_target.PRELUDE + source
+        devices = {str(variable.name_hint): each for variable, each in device.functions.items()}
+        if not devices:
+            return "", host, devices
+        if target.is_cuda:
+            return _engine.device_codegen_without_compile(device, context).inspect_source(), host, devices
+        source = _engine.device_codegen_without_compile(c_target.mend(device), context).inspect_source()
+        return c_target.PRELUDE + source, host, devices
 
-    symbol = str(device_function.attrs.get("global_symbol", f"{name}_kernel"))
-    refusals.check_launch(signature, symbol, function, host[name], device_function)
-    glue, shared_bytes = write_glue(signature, kernel, symbol, function, host[name], device_function)
-    static_bytes = analysis.static_shared_bytes(device_function)
-    if (needed := shared_bytes + static_bytes) > kernel.target.shared_bytes:
-        raise BuildError(f"it needs {needed:,} bytes of shared memory, and a block has {kernel.target.shared_bytes:,}")
-    waits = kernel.target.has_pdl and analysis.waits_first(device_function)
-    memory = {"shared_bytes": shared_bytes, "static_shared_bytes": static_bytes}
-    return Lowered(source, {"symbol": symbol, "waits": waits, **memory, "glue": glue})
+
+def _function_entry(launch: Launch) -> Json:
+    threads = math.prod(size for size in launch.block if isinstance(size, int))
+    return {
+        "symbol": launch.symbol,
+        "pdl": launch.pdl,
+        "cooperative_threads": threads if launch.cooperative else 0,
+        "dynamic_shared_bytes": launch.dynamic_shared_bytes,
+        "static_shared_bytes": launch.static_shared_bytes,
+    }
+
+
+def _with_canonical_parameters(source: str, plan: LaunchPlan) -> str:
+    """The source, with each function's parameters in the order that `LaunchPlan.without_names` has its arguments."""
+    for symbol, launch in {launch.symbol: launch for launch in plan.launches}.items():
+        order = canonical_order(launch)
+
+        def reorder(found: re.Match[str], order: list[int] = order) -> str:
+            parameters = found[0].split(", ")
+            return ", ".join(parameters[place] for place in order) if len(parameters) == len(order) else found[0]
+
+        source = re.sub(rf"(?<= {symbol}\()[^()]*(?=\))", reorder, source)
+    return source

@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -128,16 +128,30 @@ def compile_flags(target: Target) -> list[str]:
     return [*NVCC_FLAGS, "-gencode", f"arch={target.name.replace('sm', 'compute')},code={target.name}"]
 
 
-def compile_object(target: Target, source: str) -> bytes:
+def is_in_toolkit(path: Path) -> bool:
+    """Whether a path is part of the CUDA toolkit that nvcc belongs to."""
+    try:
+        home = Path(nvcc()).resolve().parent.parent
+    except BuildError:
+        return False
+    return path.resolve().is_relative_to((home / "include").resolve())
+
+
+def compile_object(
+    target: Target, source: str, extra_flags: Sequence[str] = (), headers: Iterable[tuple[str, str]] = ()
+) -> bytes:
+    """`headers` are texts by their paths, which are relative to the source."""
     # Includes go through a link, so that no path of this machine reaches the output or nvcc's own shell.
-    flags = [*compile_flags(target), "-Itilelang/src", "-Itilelang/3rdparty/cutlass/include"]
+    flags = [*compile_flags(target), "-Itilelang/src", "-Itilelang/3rdparty/cutlass/include", *extra_flags]
+    filename = "kernels.cu" if target.is_cuda else "kernels.cc"
+    files = {name: text.encode("utf-8", "surrogateescape") for name, text in (*headers, (filename, source))}
     if not target.is_cuda:
-        return _produce(_running([*cxx_command(), *flags, "kernels.cc"]), {"kernels.cc": source.encode()}, "tilelang")
+        return _produce(_running([*cxx_command(), *flags, filename]), files, "tilelang")
 
     def run_nvcc(folder: Path) -> None:
-        _run([nvcc(), "-ccbin", _as_one_program(cuda_host_command(), folder), *flags, "kernels.cu", *_OUTPUT], folder)
+        _run([nvcc(), "-ccbin", _as_one_program(cuda_host_command(), folder), *flags, filename, *_OUTPUT], folder)
 
-    return _produce(run_nvcc, {"kernels.cu": source.encode()}, "tilelang")
+    return _produce(run_nvcc, files, "tilelang")
 
 
 def _as_one_program(command: Sequence[str], folder: Path) -> str:
@@ -204,6 +218,7 @@ def _produce(make: Callable[[Path], object], files: Mapping[str, bytes], headers
             folder = Path(name)
             (folder / headers).symlink_to(package_folder(headers))
             for filename, data in files.items():
+                (folder / filename).parent.mkdir(parents=True, exist_ok=True)
                 (folder / filename).write_bytes(data)
             make(folder)
             return (folder / "output").read_bytes()

@@ -9,7 +9,7 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Importing TileLang makes folders for a JIT cache that nothing here uses.
 with tempfile.TemporaryDirectory() as _unused:
     os.environ["TILELANG_CACHE_DIR"] = _unused
-    from kernelforge.compiler import compiling
+    from kernelforge.compiler import tasks
     from kernelforge.compiler.lower import lower
 
-__all__ = ["compiling", "lower"]
+__all__ = ["lower", "tasks"]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernelforge.errors import BuildError
 from kernelforge.keys import Config, Key, Options
 from kernelforge.signature import ITEM_BYTES, Dim, Form, Keyword, Scalar, Signature, Tensor
 from kernelforge.signature.expressions import evaluate
@@ -34,7 +35,7 @@ class Op:
     name: str
     summary: str
     #: The package that holds the op's `kernel.py` and `reference.py`, and where that came from unless it is built in.
-    #: Loading a plugin sets both.
+    #: The loader sets both.
     package: str = ""
     plugin: str = ""
     dims: tuple[Dim, ...]
@@ -118,7 +119,10 @@ class Op:
         return typed
 
     def untuned(self, key: Key, target: Target) -> Config:
-        return self.default(key, target) if self.default else self.configs(self.signature.family(key), target)[0]
+        """The config that serves a key until it is tuned."""
+        if not (configs := self.configs(self.signature.family(key), target)):
+            raise BuildError(f"{self.name} has no {target.name} kernels for {key}")
+        return self.default(key, target) if self.default else configs[0]
 
     def key_options(self, chosen: Mapping[str, str]) -> Options:
         """Options as keys hold them. Defaults are left out, so that old keys stay valid when an op gains an option."""

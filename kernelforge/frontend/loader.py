@@ -18,7 +18,7 @@ from kernelforge.frontend.declaration import Op
 from kernelforge.frontend.validation import vetted
 from kernelforge.store.files import checksum
 
-API_VERSION = 1
+API_VERSION = 2
 ENTRY_POINTS = "kernelforge.ops"
 #: `Op.plugin` of an op from a folder. That of one from an entry point is its package's name.
 FOLDER = "a folder"
@@ -179,7 +179,9 @@ def by_name(ops: Iterable[Op]) -> dict[str, Op]:
 
 
 def describe_plugin(plugin: str) -> str:
-    return "built in" if not plugin else f"from {'the package ' * (plugin != FOLDER)}{printable(plugin)}"
+    if not plugin:
+        return "built in"
+    return f"from {FOLDER}" if plugin == FOLDER else f"from the package {printable(plugin)}"
 
 
 def available_ops(given: Iterable[Op] = ()) -> Mapping[str, Op]:
@@ -189,7 +191,13 @@ def available_ops(given: Iterable[Op] = ()) -> Mapping[str, Op]:
 
 def op_behind(name: str, plugin: str, given: Iterable[Op] = ()) -> Op | None:
     """The op that a library was built from, if it is at hand."""
-    source = known_ops() if not plugin else by_name(given) if plugin == FOLDER else installed_ops()
+    source: Mapping[str, Op]
+    if not plugin:
+        source = known_ops()
+    elif plugin == FOLDER:
+        source = by_name(given)
+    else:
+        source = installed_ops()
     return source[name] if name in source and source[name].plugin == plugin else None
 
 

@@ -1,4 +1,4 @@
-"""Checking a plugin's declaration, and blaming the right line when its code raises."""
+"""Checking an op's declaration, and blaming the right line when its code raises."""
 
 import dataclasses
 import functools
@@ -10,16 +10,28 @@ from typing import Any
 from kernelforge.errors import BuildError, SpecError, describe_error, printable
 from kernelforge.frontend.declaration import FLOAT_DTYPES, Op
 from kernelforge.keys import Config, Key
-from kernelforge.signature import ITEM_BYTES, RESERVED_NAMES, Dim, Tensor
+from kernelforge.signature import DTYPES, RESERVED_NAMES, Dim, Form, Scalar, Tensor
+from kernelforge.signature.call import LIMITS
+from kernelforge.signature.expressions import Operation, names_in
 from kernelforge.targets import Target
 
 #: Names reach C symbols, file names and generated code.
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _VALUE = re.compile(r"[A-Za-z0-9_]{1,64}")
+_ANY_TEXT = re.compile(r".+")
 #: The generated functions use these.
 _TAKEN = ("out", "Tensor", "Literal", "isinstance", "str", "bool", "Exception", "IndexError", "ValueError")
-#: As in the launcher's kf.h.
-_LIMITS = {"tensors": 12, "scalars": 8, "dimensions": 12, "axes in a tensor": 6, "shapes of a tensor": 3}
+_LISTS_OF_NAMES = (
+    "dtypes",
+    "inputs",
+    "outputs",
+    "mutates",
+    "pools",
+    "positional",
+    "keywords",
+    "out_may_be",
+    "strategies",
+)
 
 
 def _is_names(value: object, pattern: re.Pattern[str] = _NAME) -> bool:
@@ -35,36 +47,44 @@ def _field_problems(op: Op) -> Iterator[str]:
         yield f"its name must be letters, digits and underscores, and none of {', '.join(RESERVED_NAMES)}"
     if not (op.dims and all(isinstance(dim, Dim) for dim in op.dims)):
         yield "dims must be a tuple of one or more Dim"
-    for field in ("dtypes", "inputs", "outputs", "mutates", "positional", "keywords", "out_may_be", "strategies"):
+    for field in _LISTS_OF_NAMES:
         if not _is_names(getattr(op, field)):
             yield f"{field} must be a tuple of plain names, not {getattr(op, field)!r}"
     for name, values in {**op.options, **op.implied}.items():
         if not (_is_names([name]) and values and _is_names(values, _VALUE)):
             yield f"the option {name!r} must have a plain name, and a tuple of values that are plain words"
-    if not (op.dtypes and set(op.dtypes) <= ITEM_BYTES.keys()):
-        yield f"dtypes must be some of {', '.join(ITEM_BYTES)}; the default is {', '.join(FLOAT_DTYPES)}"
+    if not (op.dtypes and set(op.dtypes) <= DTYPES.keys()):
+        yield f"dtypes must be some of {', '.join(DTYPES)}; the default is {', '.join(FLOAT_DTYPES)}"
     if not (op.inputs and op.strategies and (op.outputs or op.mutates)):
         yield "it needs an input, a strategy, and an output or an input that it mutates"
-    for field, within in (("mutates", "inputs"), ("out_may_be", "inputs"), ("keywords", "options")):
+    for field, within in {
+        "mutates": "inputs",
+        "pools": "inputs",
+        "out_may_be": "inputs",
+        "keywords": "options",
+    }.items():
         if not set(getattr(op, field)) <= set(getattr(op, within)):
             yield f"{field} must be among its {within}"
     if (op.takes_out and len(op.outputs) != 1) or (op.out_may_be and not op.takes_out):
         yield "takes_out needs exactly one output, and out_may_be needs takes_out"
     if isinstance(op.scalars, str) or (
-        isinstance(op.scalars, Mapping) and not all(type(each) in (int, float) for each in op.scalars.values())
+        isinstance(op.scalars, Mapping) and not all(map(_is_scalar, op.scalars.values()))
     ):
-        yield "scalars must map names to their default numbers"
+        yield "scalars must map each name to a float's default, or to a Scalar(dtype, default)"
 
 
-def _signature_problems(op: Op) -> Iterator[str]:
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, Scalar):
+        return not value.optional or (value.default is None and value.dtype in ("float32", "float64"))
+    return type(value) in (int, float)
+
+
+def _parameter_problems(op: Op) -> Iterator[str]:
     keyed = [dim.name for dim in op.dims]
-    sizes = [name for name in op.positional if name in keyed]
-    names = [*op.inputs, *op.outputs, *op.scalars, *op.keywords, *sizes]
+    names = [*op.inputs, *op.outputs, *op.scalars, *op.keywords, *(name for name in op.positional if name in keyed)]
     for name in names:
         if name in _TAKEN or names.count(name) > 1:
             yield f"the name {name!r} is {'reserved' if name in _TAKEN else 'used twice'}"
-    if op.positional and not set(op.inputs) <= set(op.positional) <= {*op.inputs, *op.keywords, *keyed}:
-        yield "positional must hold every input, and otherwise only keywords and dimensions"
     for at, dim in enumerate(op.dims):
         earlier = [None, *keyed[:at]]
         if dim.name in earlier or dim.at_most not in (None, *keyed, *op.unkeyed_dims) or dim.multiple < 1:
@@ -73,26 +93,55 @@ def _signature_problems(op: Op) -> Iterator[str]:
             yield f"the default of {dim.name} must be a size or an earlier dimension"
     if not set(op.unkeyed_dims.values()) <= set(keyed):
         yield "unkeyed_dims must map each name to one of dims"
+    needed = {*op.inputs, *(name for name, scalar in op.signature.typed_scalars.items() if scalar.is_required)}
+    if op.positional and not needed <= set(op.positional) <= {*op.inputs, *op.keywords, *op.scalars, *keyed}:
+        yield (
+            "positional must hold every input and every scalar that has no default,"
+            " and otherwise only keywords, dimensions and scalars"
+        )
 
+
+def _tensor_problems(op: Op, name: str, tensor: object) -> Iterator[str]:
+    is_typed = isinstance(tensor, Tensor) and tensor.dtype in DTYPES
+    if not (isinstance(tensor, Tensor) and is_typed and _is_names(tensor.dims, _ANY_TEXT)):
+        yield f"{name} must be a Tensor with one of the dtypes {', '.join(DTYPES)}, and a tuple of sizes as strings"
+        return
+    try:
+        sizes, layouts = tensor.sizes, tensor.layouts
+    except ValueError as error:
+        yield f"{name}: {printable(str(error))}"
+        return
+    if unknown := sorted(set(tensor.names) - {*(dim.name for dim in op.dims), *op.unkeyed_dims}):
+        yield f"{name} has the dimension {unknown[0]!r}, which is not declared"
+    shared = [sizes[place] for layout in layouts for places in layout if len(places) > 1 for place in places]
+    if any(isinstance(size, Operation) for size in (*shared, *(sizes[:1] if tensor.folded else ()))):
+        yield f"{name} has an expression that is folded, or that shares an axis; it needs an axis of its own"
+    if any(isinstance(size, Operation) and not names_in(size) for size in sizes):
+        yield f"{name} has an expression of numbers alone; write its value"
+
+
+def _form_problems(op: Op, form: Form) -> Iterator[str]:
+    signature, inputs = op.signature, form.tensors[: len(op.inputs)]
+    for name, tensor in zip(signature.tensors, form.tensors, strict=True):
+        yield from _tensor_problems(op, name, tensor)
+    if form.tensors[0].optional or any(tensor.optional for tensor in form.tensors[len(inputs) :]):
+        yield "neither its first input nor an output can be optional"
+    given = {*signature.sizes, *(size for tensor in inputs for size in tensor.sizes)}
+    given |= {solution.dim for solution in signature.solutions(form)}
+    every = {*(dim.name for dim in op.dims), *(name for tensor in form.tensors for name in tensor.names)}
+    if hidden := sorted(every - given):
+        yield f"no input shows the dimension {hidden[0]}; add it to positional, so that a call passes it"
+
+
+def _problems(op: Op) -> Iterator[str]:
+    """Each check relies on those before it, so only the first problem means anything."""
+    yield from _field_problems(op)
+    yield from _parameter_problems(op)
     for form in op.signature.forms:
-        for name, tensor in zip(op.signature.tensors, form.tensors, strict=True):
-            if not (isinstance(tensor, Tensor) and tensor.dtype in ITEM_BYTES and _is_names(tensor.dims, _VALUE)):
-                yield f"{name} must be a Tensor with one of the dtypes {', '.join(ITEM_BYTES)}, and a tuple of names"
-            shown = {dim for axes in tensor.shapes for axis in axes for dim in axis.split("*")}
-            known = {*keyed, *op.unkeyed_dims, *filter(str.isdigit, tensor.dims)}
-            if unknown := sorted({*tensor.dims} - known) or sorted(shown - {*tensor.dims}):
-                yield f"{name} has the dimension {unknown[0]!r}, which is not declared"
-        if form.tensors[0].optional or any(tensor.optional for tensor in form.tensors[len(op.inputs) :]):
-            yield "neither its first input nor an output can be optional"
-        given = {*sizes, *(dim for tensor in form.tensors[: len(op.inputs)] for dim in tensor.dims)}
-        every = {*keyed, *(dim for tensor in form.tensors for dim in tensor.dims)}
-        if hidden := sorted(dim for dim in every - given if not dim.isdigit()):
-            yield f"no input shows the dimension {hidden[0]}; add it to positional, so that a call passes it"
-        axes = max(len(tensor.dims) + tensor.folded for tensor in form.tensors)
-        counts = len(form.tensors), len(op.scalars), len(every), axes, max(len(each.shapes) for each in form.tensors)
-        for (what, limit), count in zip(_LIMITS.items(), counts, strict=True):
-            if count > limit:
-                yield f"it has {count} {what}, and the launcher takes {limit}"
+        yield from _form_problems(op, form)
+    for what, count in op.signature.usage().items():
+        if count > LIMITS[what]:
+            yield f"it has {count} {what}, and the launcher takes {LIMITS[what]}"
 
 
 def _is_config(config: object) -> bool:
@@ -129,7 +178,7 @@ def vetted(op: Op, package: str, plugin: str) -> Op:
         return found in op.configs(op.signature.family(key), target)
 
     try:
-        problem = next(_field_problems(op), None) or next(_signature_problems(op), None)
+        problem = next(_problems(op), None)
     except Exception as error:
         problem = describe_error(error, package)
     if problem:

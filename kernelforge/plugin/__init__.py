@@ -6,7 +6,7 @@
 from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.frontend.loader import API_VERSION
 from kernelforge.keys import Config, Key
-from kernelforge.signature import Dim, Tensor
+from kernelforge.signature import Dim, Scalar, Tensor
 from kernelforge.targets import Target
 
-__all__ = ["API_VERSION", "Config", "Dim", "Kernel", "Key", "Op", "Target", "Tensor"]
+__all__ = ["API_VERSION", "Config", "Dim", "Kernel", "Key", "Op", "Scalar", "Target", "Tensor"]

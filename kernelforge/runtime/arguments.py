@@ -11,8 +11,9 @@ from torch.autograd import forward_ad
 
 from kernelforge.errors import ArgumentError, quote
 from kernelforge.keys import Key
-from kernelforge.signature import Signature
-from kernelforge.signature.binding import Misfit, explain, fit
+from kernelforge.signature import DTYPES, Scalar, Signature
+from kernelforge.signature.binding import Fit, Misfit, explain, fit
+from kernelforge.signature.expressions import evaluate
 
 NEEDS_GRADIENT = "needs a gradient, but the op has no backward pass; call it under torch.no_grad(), or detach it"
 HAS_TANGENT = "has a forward-mode tangent, but the op has no derivative; pass its primal"
@@ -27,7 +28,7 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """Whether every element lies inside the storage, which may have been freed or shrunk, as in storage.c."""
+    """Whether every element lies inside the storage, which may have been freed or shrunk, as in torch.c."""
     if not (count := tensor.numel()):
         return True
     if not tensor.is_contiguous():
@@ -74,13 +75,30 @@ def _check_memory(op: str, name: str, tensor: torch.Tensor) -> None:
         )
 
 
+def _check_scalar(op: str, name: str, scalar: Scalar, value: Any) -> None:
+    if value is None and not scalar.is_required:
+        return
+    is_bool = isinstance(plain_bool(value), bool)
+    if scalar.python_type is bool:
+        is_right, wanted = is_bool, "True or False"
+    elif scalar.python_type is int:
+        is_right, wanted = isinstance(value, numbers.Integral | torch.SymInt) and not is_bool, "an integer"
+    else:
+        is_right, wanted = isinstance(value, numbers.Real | torch.SymFloat) and not is_bool, "a number"
+    if not is_right:
+        or_none = "" if scalar.is_required else " or None"
+        raise ArgumentError(f"{op}: {name} must be {wanted}{or_none}, not {type(value).__name__}")
+    if scalar.python_type is int and isinstance(value, numbers.Integral) and not scalar.takes(int(value)):
+        values = DTYPES[scalar.dtype].integers
+        raise ArgumentError(f"{op}: {name} is {scalar.dtype}, so it must be from {values[0]} to {values[-1]}")
+
+
 def _check_settings(signature: Signature, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Check all but the tensors, and return the keywords."""
     op = signature.op
-    for name in signature.scalars:
-        value = arguments.get(name)
-        if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
-            raise ArgumentError(f"{op}: {name} must be a number or None, not {type(value).__name__}")
+    for name, scalar in signature.typed_scalars.items():
+        if name in arguments:
+            _check_scalar(op, name, scalar, arguments[name])
     for name in signature.sizes:
         if isinstance(value := arguments[name], bool) or not isinstance(value, numbers.Integral | torch.SymInt):
             raise ArgumentError(f"{op}: {name} must be an integer, not {type(value).__name__}")
@@ -98,16 +116,21 @@ def _check_settings(signature: Signature, arguments: Mapping[str, Any]) -> dict[
 
 
 def _shown(value: object) -> str:
-    return quote(value) if isinstance(value, str) else str(value) if isinstance(value, bool) else type(value).__name__
+    if isinstance(value, str):
+        return quote(value)
+    return str(value) if isinstance(value, bool) else type(value).__name__
 
 
 def _passed(signature: Signature, arguments: Mapping[str, Any]) -> dict[int, tuple[str, torch.Tensor]]:
     """Each tensor that was passed, with its name, by its place in a form."""
-    return {
+    passed = {
         index: (name, arguments[name])
-        for index, name in enumerate([*signature.inputs, *["out"] * signature.takes_out])
-        if arguments.get(name) is not None or not (name == "out" or signature.forms[0].tensors[index].optional)
+        for index, name in enumerate(signature.inputs)
+        if arguments.get(name) is not None or not signature.is_optional(name)
     }
+    if signature.takes_out and arguments.get("out") is not None:
+        passed[len(signature.inputs)] = "out", arguments["out"]
+    return passed
 
 
 def bind(signature: Signature, arguments: Mapping[str, Any]) -> list[Key]:
@@ -130,9 +153,8 @@ def fitting_keys(signature: Signature, arguments: Mapping[str, Any]) -> list[Key
         allowed = dict.fromkeys(form.tensors[index].dtype for form in forms)
         if dtype_name(tensor) not in allowed:
             follows = any(form.tensors[index].dtype not in allowed for form in signature.forms)
-            raise ArgumentError(
-                f"{op}: {name} is {dtype_name(tensor)}; it must be {' or '.join(allowed)}{since * follows}"
-            )
+            cause = since if follows else ""
+            raise ArgumentError(f"{op}: {name} is {dtype_name(tensor)}; it must be {' or '.join(allowed)}{cause}")
         if len(allowed) > 1 and not since:
             since = f", since {name} is {dtype_name(tensor)}"
         forms = [form for form in forms if form.tensors[index].dtype == dtype_name(tensor)]
@@ -140,7 +162,7 @@ def fitting_keys(signature: Signature, arguments: Mapping[str, Any]) -> list[Key
     shapes = {index: (name, list(tensor.shape)) for index, (name, tensor) in tensors.items()}
     sizes = {name: int(arguments[name]) for name in signature.sizes}
     fits = [fit(signature, form, shapes, sizes) for form in forms]
-    if keys := [each for each in fits if isinstance(each, Key)]:
+    if keys := [each.key for each in fits if isinstance(each, Fit)]:
         return keys
     with_keywords = "".join(
         f"with {name}={quote(value)}, " for name, value in selection.items() if isinstance(value, str)
@@ -150,21 +172,26 @@ def fitting_keys(signature: Signature, arguments: Mapping[str, Any]) -> list[Key
 
 def allocate(signature: Signature, key: Key, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Uninitialised outputs for a call."""
-    form = signature.form(key.dtype, key.options)
+    form, sizes = signature.form(key.dtype, key.options), dict(key.dims)
+    outputs = form.tensors[len(inputs) :]
+    if any(name not in sizes for output in outputs for name in output.names):
+        shapes = {place: ("", list(each.shape)) for place, each in enumerate(inputs) if each is not None}
+        fitted = fit(signature, form, shapes, sizes)
+        assert isinstance(fitted, Fit), "the inputs are not those of the key"
+        sizes = fitted.sizes
 
     def shape(index: int) -> Sequence[int]:
         if (alike := form.first_alike(index)) < len(inputs):
             return inputs[alike].shape
         output = form.tensors[index]
-        sizes = [
-            math.prod(int(d) if d.isdigit() else key.size(d) for d in axis.split("*")) for axis in output.shapes[0]
-        ]
+        values = [evaluate(size, sizes) for size in output.sizes]
+        axes = [math.prod(values[place] for place in places) for places in output.layouts[0]]
         if not output.folded:
-            return sizes
+            return axes
         wanted, given = next(pair for pair in zip(form.tensors, inputs, strict=False) if pair[0].folded)
-        return [*given.shape[: given.dim() - len(wanted.shapes[0]) + 1], *sizes[1:]]
+        return [*given.shape[: given.dim() - len(wanted.shapes[0]) + 1], *axes[1:]]
 
     return [
-        torch.empty(shape(index), dtype=getattr(torch, form.tensors[index].dtype), device=inputs[0].device)
-        for index in range(len(inputs), len(form.tensors))
+        torch.empty(shape(index), dtype=getattr(torch, output.dtype), device=inputs[0].device)
+        for index, output in enumerate(outputs, start=len(inputs))
     ]

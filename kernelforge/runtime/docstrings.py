@@ -1,6 +1,6 @@
 """An op's annotations and docstring, which `help()` and the stubs for editors both show."""
 
-from kernelforge.signature import Keyword, Signature
+from kernelforge.signature import Keyword, Scalar, Signature
 
 
 def _annotation(keyword: Keyword) -> str:
@@ -8,18 +8,30 @@ def _annotation(keyword: Keyword) -> str:
     return "bool" if isinstance(values[0], bool) else f"Literal{values!r}"
 
 
+def _scalar_annotation(scalar: Scalar) -> str:
+    return scalar.python_type.__name__ if scalar.is_required else f"{scalar.python_type.__name__} | None"
+
+
+def _describe_scalar(scalar: Scalar) -> str:
+    kinds: dict[type, str] = {float: "a number", bool: "True or False", int: f"an integer that fits {scalar.dtype}"}
+    kind = kinds[scalar.python_type]
+    return kind if scalar.is_required else f"{kind} or None"
+
+
 def header(signature: Signature, *leading: str) -> str:
     """The first line of the op's function. It uses the names Tensor and Literal."""
     tensors = zip(signature.inputs, signature.forms[0].tensors, strict=False)
     types = {name: "Tensor | None" if tensor.optional else "Tensor" for name, tensor in tensors}
     types |= {keyword.name: _annotation(keyword) for keyword in signature.keywords}
-    types |= dict.fromkeys(signature.sizes, "int") | dict.fromkeys(signature.scalars, "float | None")
+    types |= dict.fromkeys(signature.sizes, "int")
+    types |= {name: _scalar_annotation(scalar) for name, scalar in signature.typed_scalars.items()}
     types["out"] = "Tensor | None"
     required = [f"{name}: {types[name]}" for name in signature.positional]
     optional = [f"{name}: {types[name]} = {value!r}" for name, value in signature.defaults.items()]
     outputs = ", ".join(["Tensor"] * len(signature.outputs))
     returned = f"tuple[{outputs}]" if len(signature.outputs) > 1 else outputs or "None"
-    return f"def {signature.op}({', '.join([*leading, *required, *['*'] * bool(optional), *optional])}) -> {returned}:"
+    parameters = [*leading, *required, "*", *optional] if optional else [*leading, *required]
+    return f"def {signature.op}({', '.join(parameters)}) -> {returned}:"
 
 
 def _either(words: list[str]) -> str:
@@ -42,8 +54,10 @@ def _tensor(signature: Signature, name: str) -> str:
     notes = ["; ".join(cases)]
     if others := [form.tensors[at].dtype for form in signature.forms if form.tensors[at].dtype != form.dtype]:
         notes.append(_either(others) if len(others) == len(signature.forms) else f"may also be {_either(others)}")
-    notes += ["written in place"] * (name in signature.mutates)
-    notes += ["may be None"] * signature.forms[0].tensors[at].optional
+    if name in signature.mutates:
+        notes.append("written in place")
+    if signature.is_optional(name):
+        notes.append("may be None")
     return ", ".join(notes)
 
 
@@ -51,7 +65,7 @@ def docstring(signature: Signature) -> str:
     parameters = {name: _tensor(signature, name) for name in signature.inputs}
     parameters |= {each.name: _either([repr(each.argument(v)) for v in each.values]) for each in signature.keywords}
     parameters |= dict.fromkeys(signature.sizes, "the size of that dimension")
-    parameters |= dict.fromkeys(signature.scalars, "a number or None")
+    parameters |= {name: _describe_scalar(scalar) for name, scalar in signature.typed_scalars.items()}
     if signature.takes_out:
         aliases = f"; it may be exactly {_either([*signature.out_may_be])}" if signature.out_may_be else ""
         parameters["out"] = f"a tensor to write {signature.outputs[0]} to, which is then returned{aliases}"

@@ -46,7 +46,7 @@ def guarded(call: NativeCall, signature: Signature, device: torch.device) -> Nat
     """The library's entry point, with the arguments and the answers of a later one's."""
     tensors, is_cuda = len(signature.tensors), device.type == "cuda"
     taken = tensors + len(signature.scalars) + len(signature.sizes)
-    without_default = () if signature.scalar_defaults else signature.scalars
+    without_default = [name for name, scalar in signature.typed_scalars.items() if scalar.optional]
 
     def checked(mode: int, *values: Any) -> str | None:
         for tensor in values[: len(values) - taken]:

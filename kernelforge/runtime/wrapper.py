@@ -33,13 +33,9 @@ class _Traced(ModuleType):
         return make_traced(self._dispatcher.signature, make_wrapper(self._dispatcher, self._mode), self._handle)
 
 
-def _is_optional(signature: Signature, name: str) -> bool:
-    return name in signature.inputs and signature.forms[0].tensors[signature.inputs.index(name)].optional
-
-
 def _check(signature: Signature, name: str) -> str:
     unusual = f"_type({name}) is not _Tensor or {name}.requires_grad or {name}.is_neg()"
-    if _is_optional(signature, name):
+    if signature.is_optional(name):
         unusual = f"{name} is not None and ({unusual})"
     return f"if {unusual}: _check_tensor({signature.op!r}, {name!r}, {name})"
 
@@ -48,7 +44,7 @@ def _call(signature: Signature, mode: int, selector: int) -> list[str]:
     """The statements that find the outputs and call the library, for one setting of the keywords."""
     # With torch's own pointer to each of the caller's tensors, the library checks that it has memory.
     pointers = [
-        f"0 if {name} is None else {name}._cdata" if _is_optional(signature, name) else f"{name}._cdata"
+        f"0 if {name} is None else {name}._cdata" if signature.is_optional(name) else f"{name}._cdata"
         for name in signature.inputs
     ]
     values = ", ".join([*signature.tensors, *signature.scalars, *signature.sizes, *pointers])
@@ -64,11 +60,13 @@ def _body(signature: Signature, mode: int) -> list[str]:
     outputs, arguments = ", ".join(signature.outputs), wrapper_source.arguments(signature)
     steps = [_check(signature, name) for name in signature.inputs]
     steps += [f"if _forward_ad._current_level >= 0: _blame({arguments})"]
-    flags = [name for name, value in signature.selection(()).items() if isinstance(value, bool)]
-    steps += [f"if {name} is not True and {name} is not False: {name} = _plain_bool({name})" for name in flags]
     steps += [f"if {name} is None: {name} = {value!r}" for name, value in signature.scalar_defaults.items()]
+    flags = [name for name, value in signature.selection(()).items() if isinstance(value, bool)]
+    flags += [name for name, scalar in signature.typed_scalars.items() if scalar.python_type is bool]
+    steps += [f"if {name} is not True and {name} is not False: {name} = _plain_bool({name})" for name in flags]
     steps += wrapper_source.for_each_selection(signature, functools.partial(_call, signature, mode), "raise ValueError")
-    changed = [] if mode & DRY_RUN else [*signature.mutates, *["out"] * signature.takes_out]
+    written = [*signature.mutates, "out"] if signature.takes_out else signature.mutates
+    changed = () if mode & DRY_RUN else written
     return [
         "try:",
         *(f"    {step}" for step in steps),

@@ -1,14 +1,16 @@
 """The pieces of generated Python that an op's eager and traced functions share."""
 
+import math
 import operator
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
 
 from kernelforge.runtime.arguments import allocate, fitting_keys
-from kernelforge.signature import Form, Signature, Tensor
+from kernelforge.signature import DTYPES, Form, Signature, Tensor
+from kernelforge.signature.call import SHOWN
+from kernelforge.signature.expressions import Expr, names_in, to_python
 
 
 def define(signature: Signature, header: str, body: Sequence[str], names: Mapping[str, Any]) -> Callable[..., Any]:
@@ -21,6 +23,9 @@ def define(signature: Signature, header: str, body: Sequence[str], names: Mappin
         "_Tensor": torch.Tensor,
         "_empty_like": torch.empty_like,
         "_contiguous": torch.contiguous_format,
+        "_min": torch.sym_min,
+        "_max": torch.sym_max,
+        **{f"_{name}": getattr(torch, name) for name in DTYPES},
         "_allocate": allocate,
         "_fitting_keys": fitting_keys,
         "_signature": signature,
@@ -59,19 +64,37 @@ def allocation(signature: Signature, selector: int, *, symbolic: bool = False) -
     return f"{', '.join(signature.outputs)}, = _allocate(_signature, {key}, ({inputs},))"
 
 
-def _sizes(signature: Signature, tensors: Sequence[Tensor]) -> dict[str, str]:
-    """An expression for each dimension that an input plainly shows, and under "..." for the folded axes."""
-    sizes: dict[str, str] = {}
-    for name, tensor in zip(signature.inputs, tensors, strict=False):
+def _sizes(signature: Signature, form: Form) -> dict[Expr, str]:
+    """Source for each size that the call plainly shows, and under "..." for the folded axes."""
+    sizes: dict[Expr, str] = {name: name for name in signature.sizes}
+    for name, tensor in zip(signature.inputs, form.tensors, strict=False):
         if tensor.optional or len(tensor.shapes) > 1:
             continue
-        for axis, text in enumerate(axes := tensor.shapes[0]):
+        (layout,) = tensor.layouts
+        for axis, places in enumerate(layout):
+            held = [tensor.sizes[place] for place in places]
+            unknown = [size for size in held if not isinstance(size, int)]
             if tensor.folded and not axis:
-                sizes.setdefault("...", f"*{name}.shape[:{1 - len(axes) or ''}]")
-            elif found := re.fullmatch(r"(?:([0-9]+)\*)?(\w+)", text):
-                times, dim = found.groups()
-                sizes.setdefault(dim, f"{name}.shape[{axis - len(axes)}]" + f" // {times}" * bool(times))
+                end = str(1 - len(layout)) if len(layout) > 1 else ""
+                sizes.setdefault("...", f"*{name}.shape[:{end}]")
+            elif len(unknown) == 1:
+                shown = f"{name}.shape[{axis - len(layout)}]"
+                times = math.prod(size for size in held if isinstance(size, int))
+                sizes.setdefault(unknown[0], shown if times == 1 else f"({shown} // {times})")
+    for dim, size, inverse in signature.solutions(form):
+        if size in sizes:
+            sizes.setdefault(dim, to_python(inverse, {SHOWN: sizes[size]}.__getitem__))
     return sizes
+
+
+def _shape(signature: Signature, form: Form, output: Tensor) -> str | None:
+    """Source for an output's shape, if the call plainly shows all that it needs."""
+    known, wanted = _sizes(signature, form), list(output.sizes)
+    if output.folded:
+        wanted[0] = "..."
+    if output.passed_as or any(name not in known for size in wanted for name in names_in(size)):
+        return None
+    return f"({''.join(f'{to_python(size, known.__getitem__)}, ' for size in wanted)})"
 
 
 def _empty(signature: Signature, forms: Sequence[Form], output: str, symbolic: bool) -> str | None:
@@ -80,7 +103,7 @@ def _empty(signature: Signature, forms: Sequence[Form], output: str, symbolic: b
 
     def first_input(fits: Callable[[Tensor, Tensor], bool]) -> str | None:
         for index, name in enumerate(signature.inputs):
-            if all(fits(form.tensors[index], form.tensors[at]) for form in forms):
+            if not signature.is_optional(name) and all(fits(form.tensors[index], form.tensors[at]) for form in forms):
                 return name
         return None
 
@@ -88,12 +111,10 @@ def _empty(signature: Signature, forms: Sequence[Form], output: str, symbolic: b
         empty = f"_empty_like({like}, memory_format=_contiguous)"
         # Parsing the keyword costs torch more than asking whether it is needed.
         return empty if symbolic else f"_empty_like({like}) if {like}.is_contiguous() else {empty}"
-    same_dtype = first_input(lambda given, wanted: given.dtype == wanted.dtype)
-    tensors = forms[0].tensors
-    if not same_dtype or any(tensor[1:] != tensors[i][1:] for form in forms for i, tensor in enumerate(form.tensors)):
+    shape, *other_shapes = {_shape(signature, form, form.tensors[at]) for form in forms}
+    if shape is None or other_shapes:
         return None
-    sizes = _sizes(signature, tensors)
-    dims = ["..." if tensors[at].folded and not axis else dim for axis, dim in enumerate(tensors[at].dims)]
-    if tensors[at].passed_as or not sizes.keys() >= set(dims):
-        return None
-    return f"{same_dtype}.new_empty(({''.join(f'{sizes[dim]}, ' for dim in dims)}))"
+    if same_dtype := first_input(lambda given, wanted: given.dtype == wanted.dtype):
+        return f"{same_dtype}.new_empty({shape})"
+    dtype, *other_dtypes = {form.tensors[at].dtype for form in forms}
+    return None if other_dtypes else f"{signature.inputs[0]}.new_empty({shape}, dtype=_{dtype})"

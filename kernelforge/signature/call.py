@@ -13,6 +13,15 @@ from kernelforge.signature.parameters import Dim, Form, Keyword, Scalar, Tensor
 #: Attributes of a loaded release that are not ops.
 RESERVED_NAMES = ("info", "misses", "preload", "release", "supports")
 MAX_SELECTIONS = 256
+#: What the launcher has room for, as in its kf.h.
+LIMITS = {
+    "tensors": 64,
+    "scalars": 32,
+    "dimensions": 64,
+    "distinct sizes": 128,
+    "axes in a tensor": 8,
+    "shapes of a tensor": 3,
+}
 #: In a `Solution`, the name that stands for the size which a tensor shows. No dimension can have it.
 SHOWN = "_shown"
 
@@ -102,10 +111,33 @@ class Signature(NamedTuple):
         return tuple(dim.name for dim in self.dims if dim.ranged or dim.name not in required)
 
     @property
+    def all_sizes(self) -> list[Expr]:
+        """The dimensions of the shape key, then every other dimension, number and expression in a tensor's shape."""
+        tensors = [tensor for form in self.forms for tensor in form.tensors]
+        in_tensors = [size for tensor in tensors for size in (*tensor.sizes, *tensor.names)]
+        return list(dict.fromkeys([*(dim.name for dim in self.dims), *in_tensors]))
+
+    def usage(self) -> dict[str, int]:
+        """How much it has of each thing in `LIMITS`."""
+        tensors = [tensor for form in self.forms for tensor in form.tensors]
+        return {
+            "tensors": len(self.tensors),
+            "scalars": len(self.scalars),
+            "dimensions": len(self.dims),
+            "distinct sizes": len(self.all_sizes),
+            "axes in a tensor": max(tensor.rank for tensor in tensors),
+            "shapes of a tensor": max(len(tensor.shapes) for tensor in tensors),
+        }
+
+    @property
     def selections(self) -> list[dict[str, str | bool]]:
         """Every way to set the keywords. A native call names one by its index."""
         choices = ([(name, value) for value in values] for name, values in self.keywords)
         return [self.selection(options) for options in itertools.product(*choices)]
+
+    def is_optional(self, name: str) -> bool:
+        """Whether a call may pass None for a tensor."""
+        return name in self.inputs and self.forms[0].tensors[self.inputs.index(name)].optional
 
     def selection(self, options: Options) -> dict[str, str | bool]:
         """The keywords of a call with these options."""
@@ -177,7 +209,7 @@ class Signature(NamedTuple):
 
     def impossible_size(self, form: Form, sizes: Mapping[str, int]) -> Violation | None:
         """An expression that gives no size at these dimensions. One that needs another dimension is passed over."""
-        for tensor in form.tensors:
+        for tensor in (tensor for tensor in form.tensors if not tensor.optional):
             for text, size in zip(tensor.dims, tensor.sizes, strict=True):
                 names = tuple(names_in(size))
                 if not isinstance(size, Operation) or not all(name in sizes for name in names):

@@ -15,8 +15,19 @@ class Operation(NamedTuple):
     operands: tuple["Expr", ...]
 
 
+class Place(NamedTuple):
+    """In a launch plan: something that a call supplies, such as the size of one axis of one tensor."""
+
+    kind: str
+    #: Which tensor, scalar, buffer of the workspace or launch.
+    number: int = 0
+    axis: int = 0
+
+
 #: A string is a name.
-Expr = int | float | str | Operation
+Expr = int | float | str | Place | Operation
+#: Gives the source for a name or a place.
+Spell = Callable[[Any], str]
 
 
 class _Operator(NamedTuple):
@@ -102,6 +113,12 @@ def names_in(expression: Expr) -> list[str]:
     return [expression] if isinstance(expression, str) else []
 
 
+def places_in(expression: Expr) -> list[Place]:
+    if isinstance(expression, Operation):
+        return [place for operand in expression.operands for place in places_in(operand)]
+    return [expression] if isinstance(expression, Place) else []
+
+
 def factors(expression: Expr) -> list[Expr]:
     if isinstance(expression, Operation) and expression.operator == "*":
         return [factor for operand in expression.operands for factor in factors(operand)]
@@ -110,8 +127,11 @@ def factors(expression: Expr) -> list[Expr]:
 
 def evaluate(expression: Expr, sizes: Mapping[str, int]) -> int:
     """Raises ZeroDivisionError where a divisor is a dimension of size 0."""
-    if not isinstance(expression, Operation):
-        return sizes[expression] if isinstance(expression, str) else int(expression)
+    if isinstance(expression, str):
+        return sizes[expression]
+    if isinstance(expression, int):
+        return expression
+    assert isinstance(expression, Operation), f"{expression} is not a size"
     compute = _OPERATORS[expression.operator].compute
     assert compute, f"{expression.operator} is not an operator of sizes"
     size: int = compute(*(evaluate(operand, sizes) for operand in expression.operands))
@@ -137,29 +157,29 @@ def solve(expression: Expr, name: str, value: Expr, multiple: int = 1) -> Expr |
     return None
 
 
-def to_python(expression: Expr, spell: Callable[[str], str] = str) -> str:
-    """`spell` gives the source for a name. The result may call `_min` and `_max`."""
+def to_python(expression: Expr, spell: Spell = str) -> str:
+    """The result may call `_min` and `_max`."""
     if not isinstance(expression, Operation):
-        return spell(expression) if isinstance(expression, str) else repr(expression)
+        return repr(expression) if isinstance(expression, int | float) else spell(expression)
     template = _OPERATORS[expression.operator].python
     assert template, f"{expression.operator} is not an operator of sizes"
     return template.format(*(to_python(operand, spell) for operand in expression.operands))
 
 
-def to_c(expression: Expr, spell: Callable[[str], str] = str) -> str:
-    """`spell` gives the source for a name. The result may call the functions of the launcher's kf.h."""
+def to_c(expression: Expr, spell: Spell = str) -> str:
+    """The result may call the functions of the launcher's kf.h."""
     if not isinstance(expression, Operation):
-        return spell(expression) if isinstance(expression, str) else repr(expression)
+        return repr(expression) if isinstance(expression, int | float) else spell(expression)
     return _OPERATORS[expression.operator].c.format(*(to_c(operand, spell) for operand in expression.operands))
 
 
-def to_checked_c(expression: Expr, spell: Callable[[str], str]) -> str:
+def to_checked_c(expression: Expr, spell: Spell) -> str:
     """C for a size. It sets a variable `failed` where the arithmetic would overflow or divide by 0."""
     if not isinstance(expression, Operation):
         return to_c(expression, spell)
-    first, second = (to_checked_c(operand, spell) for operand in expression.operands)
+    operands = [to_checked_c(operand, spell) for operand in expression.operands]
     if checked := {"+": "kf_checked_add", "-": "kf_checked_sub", "*": "kf_checked_mul"}.get(expression.operator):
-        return f"{checked}({first}, {second}, &failed)"
-    if expression.operator in _DIVISIONS and not isinstance(expression.operands[1], int):
-        second = f"kf_checked_divisor({second}, &failed)"
-    return _OPERATORS[expression.operator].c.format(first, second)
+        return f"{checked}({', '.join(operands)}, &failed)"
+    if expression.operator in (*_DIVISIONS, "/", "remainder") and not isinstance(expression.operands[1], int):
+        operands[1] = f"kf_checked_divisor({operands[1]}, &failed)"
+    return _OPERATORS[expression.operator].c.format(*operands)

@@ -49,6 +49,11 @@ class Tensor(NamedTuple):
         return self.passed_as or (self.dims,)
 
     @property
+    def rank(self) -> int:
+        """The axes that a kernel sees."""
+        return len(self.dims) + 1 if self.folded else len(self.dims)
+
+    @property
     def sizes(self) -> tuple[Expr, ...]:
         """`dims`, parsed."""
         return tuple(map(parse, self.dims))
@@ -63,6 +68,10 @@ class Tensor(NamedTuple):
         """`shapes`, parsed. Raises ValueError for an axis that is not made of its dimensions."""
         return [self._layout(axes) for axes in self.shapes]
 
+    def is_shaped_like(self, other: "Tensor") -> bool:
+        """Whether they differ in no more than their dtypes."""
+        return self._replace(dtype=other.dtype) == other
+
     def _layout(self, axes: tuple[str, ...]) -> Layout:
         unplaced = dict(enumerate(self.sizes))
         layout = []
@@ -71,7 +80,7 @@ class Tensor(NamedTuple):
             for size in [axis] if axis in unplaced.values() else factors(axis):
                 place = next((place for place, each in unplaced.items() if each == size), None)
                 if place is None:
-                    raise ValueError(f"the dimension {to_python(size)!r}, which is not declared")
+                    raise ValueError(f"passed_as has the size {to_python(size)!r}, which is not among its dims")
                 places.append(place)
                 del unplaced[place]
             layout.append(tuple(places))
@@ -136,4 +145,4 @@ class Form(NamedTuple):
 
     def first_alike(self, index: int) -> int:
         """The first tensor with the same dimensions as this one. A call passes both in the same shape."""
-        return [tensor[1:] for tensor in self.tensors].index(self.tensors[index][1:])
+        return next(place for place, tensor in enumerate(self.tensors) if tensor.is_shaped_like(self.tensors[index]))

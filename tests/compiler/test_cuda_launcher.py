@@ -70,7 +70,8 @@ def test_a_launch_covers_the_tensors_on_the_current_stream(call, driver):
     (launch,) = driver.launches
     assert launch["kernel"].startswith("add_float16_explicit_parallel")
     assert (launch["grid"], launch["block"], launch["stream"], launch["pdl"]) == ([17, 1, 1], [256, 1, 1], 777, 1)
-    assert sorted(launch["arguments"]) == sorted([1, 33, 1000, 50, *map(low_word, tensors)])
+    # TileLang puts the pointers first and sorts by name: a, b, y, then cols, inner, outer, processors.
+    assert launch["arguments"] == [*map(low_word, tensors), 1000, 33, 1, 50]
 
 
 def test_the_variant_with_the_fewest_keys_wins(call, driver):
@@ -127,7 +128,7 @@ def test_tma_descriptors_and_clusters(call, driver):
     assert (descriptor["shape"], descriptor["strides"], descriptor["box"]) == ([64, 300], [256], [64, 64])
     assert (descriptor["address"], descriptor["is_float16"], descriptor["aligned"]) == (x.data_ptr(), 1, 1)
     assert (launch["grid"], launch["cluster"], launch["pdl"]) == ([6, 1, 1], [2, 1, 1], 1)
-    assert sorted(launch["arguments"]) == sorted([0x7E57, low_word(y), 300, 52])
+    assert launch["arguments"] == [0x7E57, low_word(y), 52, 300]
 
 
 def test_what_tma_cannot_take_is_refused(call, driver):

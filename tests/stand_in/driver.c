@@ -9,6 +9,7 @@
 int version = 13000;
 int shared_limit = 232448;
 char failing[64];      /* the function that fails */
+int resident = 2;      /* the blocks that a multiprocessor holds */
 int argument_count;    /* how many of a launch's arguments to record */
 char journal[1 << 20];
 
@@ -96,6 +97,19 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
   END;
 }
 
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int *out, CUfunction function, int threads, size_t shared) {
+  BEGIN;
+  note(", \"threads\": %d", threads);
+  *out = resident;
+  END;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t count, CUstream stream) {
+  BEGIN;
+  note(", \"address\": %llu, \"byte\": %d, \"count\": %zu, \"stream\": %ld", address, byte, count, (long)stream);
+  END;
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **arguments, void **extra) {
   long owner = (long)function >> CONTEXT_SHIFT;
   const char *name = (char *)((long)function - (owner << CONTEXT_SHIFT));
@@ -109,6 +123,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **a
   for (const CUlaunchAttribute *a = c->attrs; a < c->attrs + c->numAttrs; a++) {
     if (a->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
       note(", \"pdl\": %d", a->value.programmaticStreamSerializationAllowed);
+    if (a->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE) note(", \"cooperative\": %d", a->value.cooperative);
     if (a->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
       note(", \"cluster\": [%u, %u, %u]", a->value.clusterDim.x, a->value.clusterDim.y, a->value.clusterDim.z);
   }

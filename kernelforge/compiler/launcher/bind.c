@@ -34,7 +34,7 @@ static bool bind_sizes(kf_call *call, const kf_tensor *wanted, const kf_shape *s
 bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given) {
   const DLTensor *first_folded = NULL;
   int first_leading = 0, folded_dim = 0;
-  memcpy(call->dims, given->dims, sizeof call->dims);
+  memcpy(call->dims, given->dims, kf_tables.dims * sizeof *call->dims);
   for (int i = 0; i < kf_tables.tensors; i++) {
     const kf_tensor *wanted = &form->tensors[i];
     const DLTensor *tensor = given->tensors[i], *alike = given->tensors[wanted->first_alike];
@@ -43,7 +43,8 @@ bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given) {
       continue;
     }
     DLDataType type = tensor->dtype;
-    if (type.code != wanted->type_code || type.bits != wanted->type_bits || type.lanes != 1) return false;
+    if (type.code != wanted->type_code || type.bits != wanted->type_bits || type.lanes != wanted->type_lanes)
+      return false;
     /* The first folded tensor says how many axes are folded. Those that share its first dimension have the same ones. */
     bool follows = wanted->folded && first_folded && wanted->dims[0] == folded_dim;
     int leading = follows ? first_leading : wanted->folded ? leading_axes(wanted->shapes, tensor) : 1;
@@ -54,9 +55,12 @@ bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given) {
     if (!first_folded) first_folded = tensor, first_leading = leading, folded_dim = wanted->dims[0];
     if (tensor->ndim > first_folded->ndim) return false;
   }
+  if (form->derive && !form->derive(call->dims)) return false;
   for (int d = 0; d < kf_tables.dims; d++) call->dims[d] = kf_max(call->dims[d], 0);
-  for (int d = 0; d < kf_tables.key_dims; d++)
+  for (int d = 0; d < kf_tables.key_dims; d++) {
     if (call->dims[d] > call->dims[kf_tables.at_most[d]]) return false;
+    if (kf_tables.multiples[d] > 1 && call->dims[d] % kf_tables.multiples[d]) return false;
+  }
   return true;
 }
 
@@ -100,7 +104,7 @@ static void merge_axes(kf_view *view, int at, const DLTensor *tensor, int first,
 static void make_view(kf_call *call, int index, const kf_tensor *wanted, const DLTensor *tensor, int split) {
   kf_view *view = &call->tensors[index];
   view->data = tensor ? (char *)tensor->data + tensor->byte_offset : NULL;
-  view->item_bytes = wanted->type_bits / 8;
+  view->item_bytes = wanted->type_bits * wanted->type_lanes / 8;
   view->rank = wanted->rank + wanted->folded;
   view->shape[0] = 1;
   for (int d = 0; d < wanted->rank; d++) view->shape[d + wanted->folded] = call->dims[wanted->dims[d]];

@@ -1,6 +1,6 @@
 /* The library's entry points: check a call's arguments, find its kernel, and run it.
 
-   Both return None, or a string that starts with the kind of failure. runtime/dispatch.py turns that into an
+   A call and a preload return None, or a string that starts with the kind of failure. The runtime turns that into an
    exception. Libraries outlive the kernelforge that built them, so this protocol is part of the cache format. */
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,9 +9,15 @@
 
 #include "kf.h"
 
-/* The first argument of a call. The bits from SELECTOR_SHIFT stand for the values of the op's keywords, and those from
-   PINNED_SHIFT hold 1 + a kernel's index, to bypass dispatch. */
-enum { MODE_PDL = 1, MODE_DRY_RUN = 2, SELECTOR_SHIFT = 2, PINNED_SHIFT = 8 };
+/* The mode, which is the first argument of a call, by its bits. runtime/native.py writes it.
+
+   The selector stands for the values of the op's keywords. Its two parts keep it where earlier libraries have it. */
+static bool asks_for_pdl(int64_t mode) { return mode & 1; }
+static bool is_dry_run(int64_t mode) { return mode >> 1 & 1; }
+static int selector_of(int64_t mode) { return (mode >> 2 & 63) | (mode >> 40 & 0xFFFF) << 6; }
+/* 1 + the index of a kernel to run in place of the one that dispatch would pick, or else 0. */
+static int32_t pinned_kernel(int64_t mode) { return mode >> 8 & 0xFFFFFF; }
+static bool supplies_workspace(int64_t mode) { return mode >> 32 & 1; }
 
 bool kf_fail(kf_call *call, const char *format, ...) {
   va_list values;
@@ -26,6 +32,24 @@ static const DLTensor *as_tensor(const TVMFFIAny *value) {
   return value->type_index == kTVMFFIDLTensorPtr ? value->v_ptr : NULL;
 }
 
+static bool read_scalar(kf_call *call, int index, const TVMFFIAny *value) {
+  const kf_scalar *wanted = &kf_tables.scalar_types[index];
+  switch (wanted->kind) {
+    case KF_INTEGER:
+      call->scalars[index].integer = value->v_int64;
+      return value->type_index == kTVMFFIInt && wanted->lowest <= value->v_int64 && value->v_int64 <= wanted->highest;
+    case KF_BOOLEAN:
+      call->scalars[index].integer = value->v_int64 != 0;
+      return value->type_index == kTVMFFIBool;
+    default:
+      if (value->type_index == kTVMFFIFloat) call->scalars[index].real = value->v_float64;
+      else if (value->type_index == kTVMFFIInt) call->scalars[index].real = (double)value->v_int64;
+      else if (value->type_index == kTVMFFINone && wanted->kind == KF_REAL_OR_NONE) call->scalars[index].real = 0;
+      else return false;
+      return true;
+  }
+}
+
 static bool read_arguments(kf_call *call, const TVMFFIAny *values, kf_arguments *given) {
   for (int i = 0; i < kf_tables.tensors; i++, values++) {
     const DLTensor *tensor = given->tensors[i] = as_tensor(values);
@@ -34,13 +58,9 @@ static bool read_arguments(kf_call *call, const TVMFFIAny *values, kf_arguments 
     if (tensor->device.device_id != given->tensors[0]->device.device_id) return false;
   }
   call->device = given->tensors[0]->device.device_id;
-  for (int i = 0; i < kf_tables.scalars; i++, values++) {
-    if (values->type_index == kTVMFFIFloat) call->scalars[i] = values->v_float64;
-    else if (values->type_index == kTVMFFIInt) call->scalars[i] = (double)values->v_int64;
-    else if (values->type_index == kTVMFFINone) call->scalars[i] = 0;
-    else return false;
-  }
-  memcpy(given->dims, kf_tables.constants, sizeof given->dims);
+  for (int i = 0; i < kf_tables.scalars; i++, values++)
+    if (!read_scalar(call, i, values)) return false;
+  memcpy(given->dims, kf_tables.constants, kf_tables.dims * sizeof *given->dims);
   for (int d = 0; d < kf_tables.key_dims; d++) {
     if (!(kf_tables.sizes >> d & 1)) continue;
     if (values->type_index != kTVMFFIInt || values->v_int64 < 1) return false;
@@ -88,29 +108,56 @@ static bool has_nothing_to_do(const kf_call *call) {
   return true;
 }
 
-static bool follow_route(kf_call *call, const int32_t *route, bool dry_run) {
+/* Where the library cannot get the workspace, the runtime allocates it and calls again. That is also how running out of
+   memory becomes torch's own error. */
+static bool run_with_workspace(kf_call *call, int64_t bytes, const kf_arguments *given) {
+  const DLTensor *supplied = given->workspace;
+  if (supplied && supplied->ndim == 1 && supplied->shape[0] >= bytes) {
+    call->workspace = (char *)supplied->data + supplied->byte_offset;
+    return kf_run(call);
+  }
+  call->workspace = given->supplies_workspace ? NULL : kf_allocate(call, bytes);
+  if (!call->workspace) return kf_fail(call, "workspace %lld", (long long)bytes);
+  bool done = kf_run(call);
+  /* The allocator gives it next only to later work on the same stream. */
+  kf_free(call->workspace);
+  return done;
+}
+
+static bool follow_route(kf_call *call, const int32_t *route, const kf_arguments *given, bool dry_run) {
   if (!kf_open_device(call)) return false;
   const char *refusal = "";
   for (; *route >= 0; route++) {
     const kf_kernel *kernel = &kf_tables.kernels[call->kernel = *route];
-    if ((refusal = kernel->refusal(call))) continue;
-    if (kf_fits_device(call, kernel)) return dry_run || kf_run(call);
-    return kf_fail(call, "unavailable its kernel needs %u bytes of shared memory, and a block on this GPU has %u",
-                   kernel->shared_bytes + kernel->static_shared_bytes, call->shared_limit);
+    bool fits = kf_fits_device(call, kernel);
+    /* Only the driver knows how many blocks run at once, which is one of such a kernel's guards. */
+    if (kernel->is_cooperative && fits && !kf_load(call)) return false;
+    if ((fits || !kernel->is_cooperative) && (refusal = kernel->refusal(call))) continue;
+    if (!fits)
+      return kf_fail(call, "unavailable its kernel needs %u bytes of shared memory, and a block on this GPU has %u",
+                     kernel->shared_bytes, call->shared_limit);
+    int64_t bytes = kernel->workspace_bytes ? kernel->workspace_bytes(call) : 0;
+    if (bytes < 0) return kf_fail(call, "layout 0 a workspace whose size is neither negative nor past 2^63 bytes");
+    if (dry_run) return true;
+    call->workspace = NULL;
+    return bytes ? run_with_workspace(call, bytes, given) : kf_run(call);
   }
   return kf_fail(call, "layout %s", refusal);
 }
 
 static bool serve(kf_call *call, const TVMFFIAny *values, int32_t count) {
+  if (count < 1 || values[0].type_index != kTVMFFIInt) return kf_fail(call, "invalid");
+  int64_t mode = values[0].v_int64;
   kf_arguments given;
+  given.supplies_workspace = supplies_workspace(mode);
+  given.workspace = given.supplies_workspace ? as_tensor(&values[--count]) : NULL;
   int required = 1 + kf_tables.tensors + kf_tables.scalars + kf_tables.size_count;
-  if (count < required || count > required + kf_tables.tensors || values[0].type_index != kTVMFFIInt ||
+  int32_t pinned = pinned_kernel(mode);
+  if (count < required || count > required + kf_tables.tensors || mode < 0 || pinned > kf_tables.kernel_count ||
       !read_arguments(call, values + 1, &given) || !check_memory(values + required, count - required, &given))
     return kf_fail(call, "invalid");
-  int64_t mode = values[0].v_int64, pinned = mode >> PINNED_SHIFT;
-  if (pinned < 0 || pinned > kf_tables.kernel_count) return kf_fail(call, "invalid");
-  call->pdl = mode & MODE_PDL;
-  int selector = (mode & ((1 << PINNED_SHIFT) - 1)) >> SELECTOR_SHIFT;
+  call->pdl = asks_for_pdl(mode);
+  int selector = selector_of(mode);
 
   bool valid = false;
   for (const kf_form *form = kf_tables.forms; form < kf_tables.forms + kf_tables.form_count; form++) {
@@ -118,9 +165,9 @@ static bool serve(kf_call *call, const TVMFFIAny *values, int32_t count) {
     valid = true;
     if (!kf_make_views(call, form, &given) || !kf_check_overlap(call)) return false;
     if (has_nothing_to_do(call)) return true;
-    const int32_t only[] = {(int32_t)pinned - 1, -1};
+    const int32_t only[] = {pinned - 1, -1};
     const int32_t *route = pinned ? only : find_route(call, 0, form->next, form->count);
-    if (route) return follow_route(call, route, mode & MODE_DRY_RUN);
+    if (route) return follow_route(call, route, &given, is_dry_run(mode));
   }
   return kf_fail(call, valid ? "miss" : "invalid");
 }
@@ -132,10 +179,17 @@ static int finish(const kf_call *call, bool done, TVMFFIAny *result) {
 }
 
 /* Arguments: the mode, every input and output, every scalar, then the dimensions that are passed as integers.
-   After those may come `Tensor._cdata` of the first few tensors, which are then checked against their storages. */
+   After those may come `Tensor._cdata` of the first few tensors, which are then checked against their storages.
+   Last, if the mode says so, comes the workspace: a tensor of bytes, or None to ask for its size. */
 KF_EXPORT int __tvm_ffi_call(void *self, const TVMFFIAny *values, int32_t count, TVMFFIAny *result) {
   kf_call call;
   return finish(&call, serve(&call, values, count), result);
+}
+
+KF_EXPORT int kf_has_workspace(void) {
+  for (int i = 0; i < kf_tables.kernel_count; i++)
+    if (kf_tables.kernels[i].workspace_bytes) return true;
+  return false;
 }
 
 /* Argument: a device's index. */

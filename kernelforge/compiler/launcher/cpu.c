@@ -9,4 +9,6 @@ bool kf_open_device(kf_call *call) {
 
 bool kf_preload(kf_call *call) { return true; }
 
+bool kf_load(kf_call *call) { return true; }
+
 bool kf_run(kf_call *call) { return kf_tables.kernels[call->kernel].run(call); }

@@ -2,12 +2,14 @@
 #ifndef KF_DRIVER_H
 #define KF_DRIVER_H
 
+#include <stddef.h>
 #include <stdint.h>
 
 enum {
   DEVICE_MULTIPROCESSOR_COUNT = 16,
   DEVICE_MAX_SHARED_BYTES_A_BLOCK = 97,
   FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8,
+  LAUNCH_COOPERATIVE = 2,
   LAUNCH_CLUSTER_DIMENSION = 4,
   LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
 };
@@ -17,7 +19,7 @@ typedef struct {
   union {
     _Alignas(8) char padding[64];
     unsigned cluster[3];
-    int allowed;
+    int is_on;
   } value;
 } launch_attribute;
 
@@ -43,6 +45,8 @@ typedef struct {
   F(cuLibraryGetKernel, void **, void *, const char *)                                                           \
   F(cuKernelSetAttribute, int, int, void *, int)                                                                 \
   F(cuKernelGetFunction, void **, void *)                                                                        \
+  F(cuOccupancyMaxActiveBlocksPerMultiprocessor, int *, void *, int, size_t)                                     \
+  F(cuMemsetD8Async, void *, unsigned char, size_t, void *)                                                      \
   F(cuLaunchKernelEx, const launch_config *, void *, void **, void **)                                           \
   F(cuTensorMapEncodeTiled, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *, const uint32_t *, \
     const uint32_t *, int, int, int, int)

@@ -9,12 +9,15 @@
 
 #define KF_EXPORT __attribute__((visibility("default")))
 
-enum { KF_MAX_TENSORS = 12, KF_MAX_SCALARS = 8, KF_MAX_DIMS = 12, KF_MAX_RANK = 6, KF_MAX_SHAPES = 3 };
-enum { KF_FAILURE_BYTES = 400 };
+/* As LIMITS in signature/call.py. `dims` has a place for each distinct size: a dimension, a number or an expression. */
+enum { KF_MAX_TENSORS = 64, KF_MAX_SCALARS = 32, KF_MAX_DIMS = 128, KF_MAX_RANK = 8, KF_MAX_SHAPES = 3 };
+enum { KF_FAILURE_BYTES = 400, KF_WORKSPACE_ALIGNMENT = 256 };
 
 /* What the caller passed. A tensor is NULL for None, and a dimension is -1 until a tensor gives it. */
 typedef struct {
   const DLTensor *tensors[KF_MAX_TENSORS];
+  bool supplies_workspace;   /* so the library may allocate none */
+  const DLTensor *workspace; /* which may still be NULL */
   int64_t dims[KF_MAX_DIMS];
 } kf_arguments;
 
@@ -30,7 +33,10 @@ typedef struct {
 /* One call. It lives on the caller's stack, so threads share nothing that changes. */
 typedef struct {
   kf_view tensors[KF_MAX_TENSORS];
-  double scalars[KF_MAX_SCALARS];
+  union {
+    double real;
+    int64_t integer; /* or a boolean */
+  } scalars[KF_MAX_SCALARS];
   int64_t dims[KF_MAX_DIMS];
   const struct kf_shape *shapes[KF_MAX_TENSORS]; /* in which each tensor was passed */
   int device;
@@ -40,6 +46,8 @@ typedef struct {
   int kernel;
   struct kf_gpu *gpu;
   bool in_primary_context;
+  void *stream;
+  char *workspace;
   /* A word for the kind of failure, then its details. */
   char failure[KF_FAILURE_BYTES];
 } kf_call;
@@ -52,9 +60,9 @@ typedef struct kf_shape {
   int8_t axis_of[KF_MAX_RANK];
 } kf_shape;
 
-/* As `Tensor` in signature.py. */
+/* As `Tensor` in signature/parameters.py. */
 typedef struct {
-  uint8_t type_code, type_bits; /* as in DLPack */
+  uint8_t type_code, type_bits, type_lanes; /* as in DLPack */
   uint8_t rank;
   bool folded, optional;
   uint8_t first_alike; /* the tensor whose rank it must have */
@@ -71,36 +79,57 @@ typedef struct {
 } kf_edge;
 
 typedef struct {
-  kf_tensor tensors[KF_MAX_TENSORS];
+  enum { KF_REAL, KF_REAL_OR_NONE, KF_INTEGER, KF_BOOLEAN } kind;
+  int64_t lowest, highest; /* of an integer */
+} kf_scalar;
+
+typedef struct {
+  const kf_tensor *tensors;
+  /* Whether the sizes that are expressions hold. It fills in the dimensions that only those show. NULL where there are none. */
+  bool (*derive)(int64_t *dims);
   int selector; /* which values of the op's keywords it is for */
   int32_t next, count;
 } kf_form;
 
+/* A function on the device, which one step of a kernel launches. */
 typedef struct {
   const char *symbol;
-  int object;
-  bool waits; /* for the previous kernel, before it touches global memory */
-  unsigned shared_bytes, static_shared_bytes;
+  int image;
+  bool pdl;                     /* it may start while the launch before it drains */
+  unsigned cooperative_threads; /* the threads of a block, if all blocks must run at once, or else 0 */
+  unsigned shared_bytes;        /* the dynamic part */
+} kf_function;
+
+/* One config: all the steps of a call. */
+typedef struct {
+  int first_function, function_count;
+  unsigned shared_bytes; /* the most that a block of any step needs */
+  bool is_cooperative;   /* in some step */
   /* NULL if the kernel can take the call; else the index of the tensor at fault, and what it lacks. */
   const char *(*refusal)(const kf_call *);
+  /* NULL if it has no workspace. It gives -1 where the size cannot be computed. */
+  int64_t (*workspace_bytes)(const kf_call *);
   bool (*run)(kf_call *);
 } kf_kernel;
 
 typedef struct {
   int device_type;  /* as in DLPack */
-  int cuda_version; /* the oldest driver that loads the objects, as the driver states it */
+  int cuda_version; /* the oldest driver that loads the images, as the driver states it */
   int inputs, tensors, scalars, size_count;
   int key_dims, dims;                /* those of the shape key come first */
   int64_t constants[KF_MAX_DIMS];    /* -1 for a dimension that is not a constant */
   uint8_t at_most[KF_MAX_DIMS];      /* the dimension that each may not exceed, if only itself */
-  unsigned sizes, any_when_empty;    /* a bit for each dimension, as in signature.py */
-  unsigned written, out_may_be;      /* a bit for each tensor */
-  int form_count, kernel_count, object_count;
+  int64_t multiples[KF_MAX_DIMS];
+  uint64_t sizes, any_when_empty;    /* a bit for each dimension of the key, as in signature/call.py */
+  uint64_t written, out_may_be;      /* a bit for each tensor */
+  int form_count, kernel_count, function_count, image_count;
+  const kf_scalar *scalar_types;
   const kf_form *forms;
   const kf_edge *edges;
   const int32_t *routes; /* runs of kernel indices, each ended by -1 */
   const kf_kernel *kernels;
-  const unsigned char *const *objects;
+  const kf_function *functions;
+  const unsigned char *const *images; /* the cubins */
 } kf_library;
 
 extern const kf_library kf_tables;
@@ -117,10 +146,14 @@ bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given);
 bool kf_make_views(kf_call *call, const kf_form *form, const kf_arguments *given);
 int64_t kf_stride_of(const DLTensor *tensor, int axis);
 
-/* ---- storage.c ---- */
+/* ---- torch.c ---- */
 
 /* `torch_tensor` is the same tensor as torch holds it. */
 bool kf_has_memory(const DLTensor *tensor, void *torch_tensor);
+
+/* Memory from torch's allocator for the current stream. NULL means that the runtime must allocate it. */
+void *kf_allocate(const kf_call *call, int64_t bytes);
+void kf_free(void *memory);
 
 /* ---- overlap.c ---- */
 
@@ -132,7 +165,8 @@ bool kf_check_overlap(kf_call *call);
 bool kf_open_device(kf_call *call);
 bool kf_preload(kf_call *call);
 
-/* Runs the kernel that the call has chosen. */
+/* These act on the kernel that the call has chosen. */
+bool kf_load(kf_call *call);
 bool kf_run(kf_call *call);
 
 /* ---- cuda.c, for the glue ---- */
@@ -154,16 +188,52 @@ typedef struct {
 } kf_geometry;
 
 bool kf_encode(kf_call *call, kf_tensor_map *map, const kf_tiling *tiling);
-bool kf_launch(kf_call *call, const kf_geometry *geometry, void **arguments);
+
+/* It does nothing for an absent tensor. */
+bool kf_memset(kf_call *call, void *address, int byte, int64_t count);
+
+/* `function` counts within the call's kernel. */
+bool kf_launch(kf_call *call, int function, const kf_geometry *geometry, void **arguments);
+
+/* How many blocks of a cooperative function the device holds at once. The kernel must have been loaded. */
+int64_t kf_resident_blocks(const kf_call *call, int function);
 
 /* A target's code also runs on later chips, and some of those have less shared memory. */
 static inline bool kf_fits_device(const kf_call *call, const kf_kernel *kernel) {
-  return kernel->shared_bytes + kernel->static_shared_bytes <= call->shared_limit;
+  return kernel->shared_bytes <= call->shared_limit;
 }
+
+/* ---- What expressions print to ---- */
 
 static inline int64_t kf_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t kf_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t kf_floordiv(int64_t a, int64_t b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
 static inline int64_t kf_floormod(int64_t a, int64_t b) { return a - kf_floordiv(a, b) * b; }
+static inline int64_t kf_ceildiv(int64_t a, int64_t b) { return kf_floordiv(a, b) + (a % b != 0); }
+
+#define KF_CHECKED(name)                                                        \
+  static inline int64_t kf_checked_##name(int64_t a, int64_t b, bool *failed) { \
+    int64_t result;                                                             \
+    if (!__builtin_##name##_overflow(a, b, &result)) return result;             \
+    *failed = true;                                                             \
+    return 0;                                                                   \
+  }
+KF_CHECKED(add)
+KF_CHECKED(sub)
+KF_CHECKED(mul)
+
+static inline int64_t kf_checked_divisor(int64_t divisor, bool *failed) {
+  if (divisor > 0) return divisor;
+  *failed = true;
+  return 1;
+}
+
+/* Adds a buffer to a workspace that so far has `*total` bytes, and returns where it starts. */
+static inline int64_t kf_reserve(int64_t *total, int64_t bytes, bool *failed) {
+  if (bytes < 0) *failed = true;
+  int64_t start = kf_checked_add(*total, KF_WORKSPACE_ALIGNMENT - 1, failed) & -KF_WORKSPACE_ALIGNMENT;
+  *total = kf_checked_add(start, bytes, failed);
+  return start;
+}
 
 #endif

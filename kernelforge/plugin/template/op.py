@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from kernelforge.plugin import Config, Dim, Key, Op, Target, Tensor
 
-API_VERSION = 1
+API_VERSION = 2
 
 
 def tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:

@@ -1,6 +1,6 @@
 import tilelang.language as T
 
-from kernelforge.plugin.dsl import size
+from kernelforge.plugin.dsl import Program, memset, size
 
 
 @T.macro
@@ -29,33 +29,37 @@ def build(kernel):
 
     @T.prim_func
     def function(x: x_, y: y_, alpha: alpha_):
-        if strategy == "two_kernels":
-            _copy(x, y)
-            _copy(x, y)
-        elif strategy == "host_loop":
+        if strategy == "host_loop":
             for _ in T.serial(rows):
-                _copy(x, y)
-        elif strategy == "host_branch":
-            if rows > 4:
                 _copy(x, y)
         elif strategy == "host_store":
             _copy(x, y)
             y[0, 0] = 1
-        elif strategy == "workspace":
-            spare = T.alloc_global((rows, 32), "float32")
-            _copy(x, spare)
+        elif strategy == "no_kernel":
+            memset(y)
+        elif strategy == "tall_grid":
+            with T.Kernel(1, 70_000, threads=32) as (_, row):
+                y[row, T.get_thread_binding()] = 0
+        elif strategy == "outside_header":
+            with T.Kernel(rows, threads=32, prelude='#include "/usr/share/outside.h"') as row:
+                y[row, T.get_thread_binding()] = 0
+        elif strategy == "clears_input":
+            memset(x)
+            _copy(x, y)
+        elif strategy == "adds_to_input":
+            with T.Kernel(rows, threads=32) as row:
+                T.atomic_add(x[row, 0], y[row, 0])
         elif strategy == "writes_input":
             _copy(y, x)
-        elif strategy in ("grid_sync", "persistent_l2", "growing_shared"):
+        elif strategy in ("persistent_l2", "growing_shared"):
             with T.Kernel(rows, threads=32) as row:
                 staged = T.alloc_shared((rows if strategy == "growing_shared" else 1, 32), "float32")
                 if strategy == "persistent_l2":
                     T.annotate_l2_hit_ratio({x: 0.9})
                 staged[row % staged.shape[0], T.get_thread_binding()] = x[row, T.get_thread_binding()]
-                if strategy == "grid_sync":
-                    T.sync_grid()
                 y[row, T.get_thread_binding()] = staged[row % staged.shape[0], 31 - T.get_thread_binding()]
         else:
             _copy(x, y, 2048 if strategy == "many_threads" else 32)
 
-    return function
+    flags = {"outside_folder": "-I/usr/share", "bad_flag": "--no-such-flag"}.get(strategy, ())
+    return Program(function, {"tl.cuda_compiler": "nvrtc"} if strategy == "other_compiler" else {}, flags)

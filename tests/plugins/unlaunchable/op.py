@@ -3,12 +3,14 @@
 from kernelforge.plugin import Config, Dim, Op, Tensor
 
 STRATEGIES = (
-    "two_kernels",
     "host_loop",
-    "host_branch",
     "host_store",
-    "workspace",
-    "grid_sync",
+    "no_kernel",
+    "tall_grid",
+    "other_compiler",
+    "outside_header",
+    "outside_folder",
+    "bad_flag",
     "persistent_l2",
     "many_threads",
     "growing_shared",
@@ -18,6 +20,8 @@ STRATEGIES = (
     "extra_tensor",
     "integer_scalar",
     "writes_input",
+    "clears_input",
+    "adds_to_input",
     "not_a_function",
     "raises",
 )
