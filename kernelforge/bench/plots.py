@@ -95,7 +95,8 @@ def _roofline(axes: Axes, sizes: Sequence[int], points: Sequence[Json]) -> None:
 
 def plot_series(title: str, axis: str, points: Sequence[Json]) -> str:
     """An <svg> element. `axis` is the dimension along which the points rise."""
-    panels = [_latency, *[_strategies] * any(point["strategies"] for point in points), _roofline]
+    has_strategies = any(point["strategies"] for point in points)
+    panels = [_latency, _strategies, _roofline] if has_strategies else [_latency, _roofline]
     sizes = [point["dims"][axis] for point in points]
     # The salt makes the ids repeatable, and distinct from those of the page's other plots.
     with matplotlib.rc_context(_STYLE | {"svg.hashsalt": title}):

@@ -1,86 +1,31 @@
+"""The GPU kernels: one for contiguous tensors, and one for views."""
+
 import math
-import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, assume_multiples, size, strided, wide
+from kernelforge.ops.binary import cpu
+from kernelforge.ops.binary.problem import Problem
+from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, assume_multiples
 from kernelforge.ops.vectors import PREFETCHED_VECTORS, as_vectors, vector_offset, vectors_a_line
 
 if TYPE_CHECKING:
-    from kernelforge.frontend.declaration import Kernel
-    from kernelforge.keys import Key
-
-Formula = Callable[[Expr, Expr], Expr]
-
-
-def _keeping_nan(pick: Formula) -> Formula:
-    """The hardware's max and min drop a NaN, and torch's keep it."""
-    return lambda a, b: T.Select(T.isnan(a), a, T.Select(T.isnan(b), b, pick(a, b)))
-
-
-def _short_pow(a: Expr, b: Expr) -> Expr:
-    """For 16-bit results. powf carries its logarithm in two floats, which they do not need, at twice the cost."""
-    # A base of 1 or a power of 0 gives 1, even where the other is infinite or NaN.
-    magnitude = T.exp2(T.Select(T.abs(a) == 1, 0.0, b) * T.log2(T.Select(b == 0, 1.0, T.abs(a))))
-    even_part = 2 * T.trunc(0.5 * b)
-    is_even, is_odd = even_part == b, T.abs(b - even_part) == 1
-    has_no_root = (a < 0) & (a > -T.infinity("float32")) & T.Not(is_even | is_odd)
-    return T.copysign(magnitude, T.Select(is_odd, a, 1.0)) * T.Select(has_no_root, T.float32(math.nan), 1.0)
-
-
-FORMULAS: dict[str, Formula] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "pow": T.pow,
-    "maximum": _keeping_nan(T.max),
-    "minimum": _keeping_nan(T.min),
-}
+    from kernelforge.plugin import Kernel
 
 
 def build(kernel: "Kernel") -> PrimFunc:
-    knobs = dict(kernel.config.knobs)
-    problem = _Problem(kernel.family, any_col_stride=knobs["lanes"] == 1 or not kernel.target.is_cuda)
     if not kernel.target.is_cuda:
-        return _portable(problem, **knobs)
+        return cpu.build(kernel)
+    knobs = dict(kernel.config.knobs)
+    problem = Problem(kernel.family, any_col_stride=knobs["lanes"] == 1)
     cuda: Callable[..., PrimFunc] = _strided if kernel.config.strategy == "strided" else _dense
     return cuda(problem, kernel.target.has_pdl, **knobs)
 
 
-class _Problem:
-    """The shapes of a family, and its tensor parameters with run-time strides."""
-
-    def __init__(self, family: "Key", *, any_col_stride: bool) -> None:
-        self.dtype = family.dtype
-        self._formula = _short_pow if family.op == "pow" and self.dtype != "float32" else FORMULAS[family.op]
-        self.broadcast = dict(family.options).get("broadcast", "none")
-        self.b_has_cols = self.broadcast in ("none", "row")
-        self.shape = outer, inner, cols = size("outer"), size("inner"), size("cols")
-        self.b_shape = self._pick(outer, inner, cols, broadcast_axis=1)
-        self.a, self.b, self.y = (
-            strided(name, shape, self.dtype, len(shape) - (not any_col_stride))
-            for name, shape in (("a", self.shape), ("b", self.b_shape), ("y", self.shape))
-        )
-
-    def _pick(self, i: Expr, j: Expr, col: Expr, broadcast_axis: int) -> tuple[Expr, ...]:
-        forms = {"none": (i, j, col), "row": (col,), "column": (i, j, broadcast_axis), "scalar": (broadcast_axis,) * 2}
-        return forms[self.broadcast]
-
-    def b_index(self, i: Expr, j: Expr, col: Expr) -> tuple[Expr, ...]:
-        return self._pick(i, j, col, broadcast_axis=0)
-
-    def unrounded(self, a: Expr, b: Expr) -> Expr:
-        return self._formula(wide(a), wide(b))
-
-    def result(self, a: Expr, b: Expr) -> Expr:
-        return T.cast(self.unrounded(a, b), self.dtype)
-
-
 @T.macro
-def _load_broadcast(p: _Problem, v: Buffer, step: Expr, right: Buffer, row: Expr, col: Expr, lanes: int) -> None:
+def _load_broadcast(p: Problem, v: Buffer, step: Expr, right: Buffer, row: Expr, col: Expr, lanes: int) -> None:
     """A row's or a column's values for the vector that starts at (row, col)."""
     cols = p.shape[2]
     if T.truncmod(cols, lanes) != 0:
@@ -102,7 +47,7 @@ def _load_broadcast(p: _Problem, v: Buffer, step: Expr, right: Buffer, row: Expr
             v[step, lane] = right[row]
 
 
-def _dense(p: _Problem, pdl: bool, *, lanes: int, steps: int, threads: int) -> PrimFunc:
+def _dense(p: Problem, pdl: bool, *, lanes: int, steps: int, threads: int) -> PrimFunc:
     """Contiguous tensors are one flat run, whatever their width. A thread takes `steps` vectors of `lanes` elements."""
     outer, inner, cols = p.shape
     elements = outer * inner * cols
@@ -178,7 +123,7 @@ def _dense(p: _Problem, pdl: bool, *, lanes: int, steps: int, threads: int) -> P
     return binary
 
 
-def _strided(p: _Problem, pdl: bool, *, lanes: int, threads: int) -> PrimFunc:
+def _strided(p: Problem, pdl: bool, *, lanes: int, threads: int) -> PrimFunc:
     """A thread takes one vector of one row. With a single lane, columns may be strided too."""
     outer, inner, cols = p.shape
     per_row = cols // lanes
@@ -214,26 +159,5 @@ def _strided(p: _Problem, pdl: bool, *, lanes: int, threads: int) -> PrimFunc:
                     u[lane] = p.result(u[lane], v[lane])
                 for lane in T.vectorized(lanes):
                     result[place, lane] = u[lane]
-
-    return binary
-
-
-def _portable(p: _Problem, *, lanes: int) -> PrimFunc:
-    outer, inner, cols = p.shape
-
-    @T.prim_func
-    def binary(a: p.a, b: p.b, y: p.y) -> None:
-        with T.Kernel(1):
-            T.annotate_restrict_buffers(a, b, y)
-            values = T.alloc_local((lanes,), "float32")
-            for i, j, tile in T.grid(outer, inner, T.ceildiv(cols, lanes)):
-                for lane in T.serial(lanes):
-                    col = tile * lanes + lane
-                    if col < cols:
-                        values[lane] = p.unrounded(a[i, j, col], b[p.b_index(i, j, col)])
-                for lane in T.serial(lanes):
-                    col = tile * lanes + lane
-                    if col < cols:
-                        y[i, j, col] = T.cast(values[lane], p.dtype)
 
     return binary

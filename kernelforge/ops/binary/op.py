@@ -1,9 +1,8 @@
 from collections.abc import Mapping
 
-from kernelforge.frontend.declaration import Op
-from kernelforge.keys import Config, Key
-from kernelforge.signature import ITEM_BYTES, Dim, Tensor
-from kernelforge.targets import Target
+from kernelforge.ops.hardware import VECTOR_BYTES
+from kernelforge.plugin import Config, Dim, Key, Op, Target, Tensor
+from kernelforge.signature import ITEM_BYTES
 
 #: The dimensions of b.
 _BROADCASTS = {"none": ("rows", "cols"), "row": ("cols",), "column": ("rows", "1"), "scalar": ("1",)}
@@ -24,7 +23,7 @@ def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
 
 
 def _lanes(key: Key) -> int:
-    return 16 // ITEM_BYTES[key.dtype]
+    return VECTOR_BYTES // ITEM_BYTES[key.dtype]
 
 
 def _configs(family: Key, target: Target) -> list[Config]:

@@ -1,8 +1,8 @@
 import torch
 
-from kernelforge.frontend.reference import Inputs, Reference, normal
-from kernelforge.keys import Key
 from kernelforge.ops.binary.op import OPS
+from kernelforge.plugin import Key
+from kernelforge.plugin.reference import Inputs, Reference, normal
 
 
 def _inputs(key: Key, generator: torch.Generator) -> Inputs:

@@ -1,72 +1,26 @@
-import functools
-import math
-from collections.abc import Callable
+"""The GPU kernel."""
+
 from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Expr, PrimFunc, assume_aligned, size, strided, wide
+from kernelforge.ops.dsl import PrimFunc, assume_aligned
+from kernelforge.ops.gated import cpu
+from kernelforge.ops.gated.problem import Problem
 from kernelforge.ops.vectors import PREFETCHED_VECTORS, as_vectors, vector_offset, vectors_a_line
 
 if TYPE_CHECKING:
-    from kernelforge.frontend.declaration import Kernel
-    from kernelforge.keys import Key
-
-#: A polynomial for log2 of the normal distribution's tail past t, highest term first. It is a minimax fit of the error
-#: in max(t, 1) times the tail, which is 1.5e-8, and it goes on falling for every t.
-_LOG2_NORMAL_TAIL = (
-    -2.3349437e-06,
-    3.37377496e-05,
-    -0.000161293516,
-    -0.000191704341,
-    0.00712686637,
-    -0.0525336154,
-    -0.459198296,
-    -1.151106,
-    -1.0,
-)
-
-
-def _times_sigmoid(value: Expr, of: Expr) -> Expr:
-    return value / (1 + T.exp(-of))
-
-
-def _gelu(x: Expr) -> Expr:
-    """With erf this would be bound by arithmetic. The error is no more than erf's in float32."""
-    tail = T.exp2(functools.reduce(lambda total, term: total * T.abs(x) + term, _LOG2_NORMAL_TAIL))
-    return x * T.Select(x < 0, tail, 1 - tail)
-
-
-ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
-    "silu_and_mul": lambda x: _times_sigmoid(x, x),
-    "gelu_and_mul": _gelu,
-    # (1 + tanh(z)) / 2 is the sigmoid of 2z, which is cheaper and does not cancel where z is negative.
-    "gelu_tanh_and_mul": lambda x: _times_sigmoid(x, math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)),
-}
+    from kernelforge.plugin import Kernel
 
 
 def build(kernel: "Kernel") -> PrimFunc:
-    knobs = dict(kernel.config.knobs)
     if not kernel.target.is_cuda:
-        return _portable(_Problem(kernel.family, any_strides=True), **knobs)
-    problem = _Problem(kernel.family, any_strides=kernel.config.strategy == "strided")
-    return _vectors(problem, kernel.target.has_pdl, **knobs)
+        return cpu.build(kernel)
+    problem = Problem(kernel.family, any_strides=kernel.config.strategy == "strided")
+    return _vectors(problem, kernel.target.has_pdl, **dict(kernel.config.knobs))
 
 
-class _Problem:
-    """The sizes and tensor parameters of a family. The strides between rows are always run-time values."""
-
-    def __init__(self, family: "Key", *, any_strides: bool) -> None:
-        self.dtype, self._activation = family.dtype, ACTIVATIONS[family.op]
-        self.outer, self.inner, self.cols = size("outer"), size("inner"), family.size("cols")
-        self.x = strided("x", (self.outer, self.inner, 2, self.cols), self.dtype, 4 if any_strides else 2)
-        self.y = strided("y", (self.outer, self.inner, self.cols), self.dtype, 3 if any_strides else 2)
-
-    def result(self, gate: Expr, value: Expr) -> Expr:
-        return T.cast(self._activation(wide(gate)) * wide(value), self.dtype)
-
-
-def _vectors(p: _Problem, pdl: bool, *, lanes: int, steps: int, threads: int) -> PrimFunc:
+def _vectors(p: Problem, pdl: bool, *, lanes: int, steps: int, threads: int) -> PrimFunc:
     """A thread takes `steps` vectors of the output, which a block covers without regard to where rows end."""
     per_row = p.cols // lanes
     per_line = vectors_a_line(p.dtype, lanes)
@@ -111,16 +65,5 @@ def _vectors(p: _Problem, pdl: bool, *, lanes: int, steps: int, threads: int) ->
                         halves[step, 0, lane] = p.result(halves[step, 0, lane], halves[step, 1, lane])
                     for lane in T.vectorized(lanes):
                         result[writes[step], lane] = halves[step, 0, lane]
-
-    return gated
-
-
-def _portable(p: _Problem, *, lanes: int) -> PrimFunc:
-    @T.prim_func
-    def gated(x: p.x, y: p.y) -> None:
-        with T.Kernel(1):
-            for i, j, tile, lane in T.grid(p.outer, p.inner, p.cols // lanes, lanes):
-                col = tile * lanes + lane
-                y[i, j, col] = p.result(x[i, j, 0, col], x[i, j, 1, col])
 
     return gated

@@ -1,10 +1,9 @@
 import math
 from collections.abc import Mapping
 
-from kernelforge.frontend.declaration import Op
-from kernelforge.keys import Config, Key
-from kernelforge.signature import ITEM_BYTES, Dim, Tensor
-from kernelforge.targets import Target
+from kernelforge.ops.hardware import VECTOR_BYTES
+from kernelforge.plugin import Config, Dim, Key, Op, Target, Tensor
+from kernelforge.signature import ITEM_BYTES
 
 #: Each op's activation, and its operations for an element of the output.
 _ACTIVATIONS = {
@@ -21,7 +20,7 @@ def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
 
 def _widest(key: Key) -> int:
     """The lanes of the widest vector that both halves of a row start on."""
-    return math.gcd(16 // ITEM_BYTES[key.dtype], key.size("cols"))
+    return math.gcd(VECTOR_BYTES // ITEM_BYTES[key.dtype], key.size("cols"))
 
 
 def _vectors(lanes: int, steps: int, threads: int) -> Config:
@@ -32,7 +31,7 @@ def _default(key: Key, target: Target) -> Config:
     if not target.is_cuda:
         return Config.of("explicit_parallel", lanes=_widest(key))
     # Narrow vectors need more steps to keep as many bytes in flight.
-    return _vectors(_widest(key), 1 if _widest(key) * ITEM_BYTES[key.dtype] == 16 else 4, 256)
+    return _vectors(_widest(key), 1 if _widest(key) * ITEM_BYTES[key.dtype] == VECTOR_BYTES else 4, 256)
 
 
 def _configs(family: Key, target: Target) -> list[Config]:

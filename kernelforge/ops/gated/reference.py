@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernelforge.frontend.reference import Inputs, Reference, compiled_peer, normal
-from kernelforge.keys import Key
+from kernelforge.plugin import Key
+from kernelforge.plugin.reference import Inputs, Reference, compiled_peer, normal
 
 
 def _inputs(key: Key, generator: torch.Generator) -> Inputs:

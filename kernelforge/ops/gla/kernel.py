@@ -1,95 +1,30 @@
-from typing import TYPE_CHECKING, Any, NamedTuple
+"""The GPU kernel."""
+
+from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, size, strided, wide
+from kernelforge.ops.dsl import Expr, PrimFunc, assume_aligned, wide
+from kernelforge.ops.gla import cpu
+from kernelforge.ops.gla.problem import Arguments, Body, Problem, as_function
+from kernelforge.ops.hardware import WARP
 from kernelforge.ops.vectors import vectors_a_line
 
 if TYPE_CHECKING:
-    from kernelforge.frontend.declaration import Kernel
-    from kernelforge.keys import Key
+    from kernelforge.plugin import Kernel
 
-WARP = 32
 ROWS_A_SECTOR = 8  # of q, k and gk in float32
 
 
-class _Arguments(NamedTuple):
-    """In place, both states are the pool. Otherwise there are no slots, and row b has state b."""
-
-    q: Buffer
-    k: Buffer
-    v: Buffer
-    gk: Buffer
-    state: Buffer
-    new_state: Buffer
-    slots: Buffer
-    o: Buffer
-    scale: Expr
-    processors: Expr
-
-
-#: A macro that takes `_Arguments`.
-Body = Any
-
-
-class _Problem:
-    """The sizes, dtypes and tensor parameters of a family. Batch and head strides are always run-time values."""
-
-    def __init__(self, family: "Key", *, any_strides: bool) -> None:
-        self.in_place = family.op == "gla_decode_inplace"
-        self.batch = size("batch")
-        self.states = size("pool_size") if self.in_place else self.batch
-        self.heads, self.dim_k, self.dim_v = (family.size(name) for name in ("heads", "dim_k", "dim_v"))
-        self.dtype = family.dtype
-        self.state_dtype = dict(family.options).get("state_dtype", family.dtype)
-
-        def given(name: str, dtype: str, rows: Expr, *dims: int) -> Buffer:
-            return strided(name, (rows, self.heads, *dims), dtype, 2 + len(dims) * any_strides)
-
-        self.q, self.k, self.gk = (given(name, self.dtype, self.batch, self.dim_k) for name in ("q", "k", "gk"))
-        self.v = given("v", self.dtype, self.batch, self.dim_v)
-        self.state = given("state", self.state_dtype, self.states, self.dim_k, self.dim_v)
-        self.slots = strided("slots", (self.batch,), dict(family.options).get("slot_dtype", "int32"), 1)
-        self.o = T.Tensor((self.batch, self.heads, self.dim_v), self.dtype)
-        self.new_state = T.Tensor((self.batch, self.heads, self.dim_k, self.dim_v), self.state_dtype)
-
-    def is_live(self, slot: Expr) -> Expr:
-        return T.And(slot >= 0, slot < self.states) if self.in_place else True
-
-    def output(self, total: Expr, scale: Expr, slot: Expr) -> Expr:
-        # The scale comes as float64, since float32 would round a tiny one to the 0 that asks for the default.
-        scaled = total * T.if_then_else(scale <= 0, T.float32(self.dim_k**-0.5), wide(scale))
-        return T.cast(T.Select(self.is_live(slot), scaled, T.float32(0)) if self.in_place else scaled, self.dtype)
-
-
 def build(kernel: "Kernel") -> PrimFunc:
-    knobs, is_cuda = dict(kernel.config.knobs), kernel.target.is_cuda
-    p = _Problem(kernel.family, any_strides=kernel.config.strategy != "streaming")
-    body = _streaming(p, kernel.target.has_pdl, **knobs) if is_cuda else _portable(p, **knobs)
-
-    def gla_decode(
-        q: p.q,
-        k: p.k,
-        v: p.v,
-        gk: p.gk,
-        state: p.state,
-        o: p.o,
-        new_state: p.new_state,
-        scale: T.float64,
-        processors: T.int32,
-    ) -> None:
-        body(_Arguments(q, k, v, gk, state, new_state, None, o, scale, processors))
-
-    def gla_decode_inplace(
-        q: p.q, k: p.k, v: p.v, gk: p.gk, pool: p.state, slots: p.slots, o: p.o, scale: T.float64, processors: T.int32
-    ) -> None:
-        body(_Arguments(q, k, v, gk, pool, pool, slots, o, scale, processors))
-
-    return T.prim_func(gla_decode_inplace if p.in_place else gla_decode)
+    if not kernel.target.is_cuda:
+        return cpu.build(kernel)
+    p = Problem(kernel.family, any_strides=kernel.config.strategy != "streaming")
+    return as_function(p, _streaming(p, kernel.target.has_pdl, **dict(kernel.config.knobs)))
 
 
 def _streaming(
-    p: _Problem, pdl: bool, *, lanes: int, across: int, threads: int, steps: int, resident: int, early: int, ahead: int
+    p: Problem, pdl: bool, *, lanes: int, across: int, threads: int, steps: int, resident: int, early: int, ahead: int
 ) -> Body:
     """One pass over the state. A block owns `across` vectors of `lanes` columns, in every row of one head.
 
@@ -112,7 +47,7 @@ def _streaming(
         return T.cast(b, "int64"), T.cast(h, "int64"), block % tiles * block_v
 
     @T.macro
-    def prefetch_tile(a: _Arguments, block: Expr, worker: Expr, workers: int, has_waited: bool = False) -> None:
+    def prefetch_tile(a: Arguments, block: Expr, worker: Expr, workers: int, has_waited: bool = False) -> None:
         b, h, first_col = place(block)
         slot = T.alloc_var("int64", b)
         if p.in_place:
@@ -126,7 +61,7 @@ def _streaming(
                     T.prefetch_l2(a.state[slot, h, line // lines_a_row, col])
 
     @T.macro
-    def body(a: _Arguments) -> None:
+    def body(a: Arguments) -> None:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
         with T.Kernel(p.batch * p.heads * tiles, threads=threads) as block:
             T.annotate_min_blocks_per_sm(resident)
@@ -211,33 +146,5 @@ def _streaming(
                     for warp in T.unroll(warps):
                         sums[0] += warp_sums[warp, mine]
                     a.o[b, h, first_col + mine] = p.output(sums[0], a.scale, slot)
-
-    return body
-
-
-def _portable(p: _Problem, *, block_v: int) -> Body:
-    @T.macro
-    def body(a: _Arguments) -> None:
-        with T.Kernel(1):
-            sums = T.alloc_local((block_v,), "float32")
-            cell = T.alloc_local((1,), "float32")
-            for b, h, tile in T.grid(p.batch, p.heads, -(-p.dim_v // block_v)):
-                slot = T.cast(a.slots[b], "int64") if p.in_place else b
-                for j in T.serial(block_v):
-                    sums[j] = 0
-                if p.is_live(slot):
-                    for row in T.serial(p.dim_k):
-                        decay = T.exp(wide(a.gk[b, h, row]))
-                        for j in T.serial(block_v):
-                            col = tile * block_v + j
-                            if col < p.dim_v:
-                                update = wide(a.k[b, h, row]) * wide(a.v[b, h, col])
-                                cell[0] = decay * wide(a.state[slot, h, row, col]) + update
-                                sums[j] += wide(a.q[b, h, row]) * cell[0]
-                                a.new_state[slot, h, row, col] = T.cast(cell[0], p.state_dtype)
-                for j in T.serial(block_v):
-                    col = tile * block_v + j
-                    if col < p.dim_v:
-                        a.o[b, h, col] = p.output(sums[j], a.scale, slot)
 
     return body

@@ -3,10 +3,9 @@ import itertools
 import math
 from collections.abc import Mapping
 
-from kernelforge.frontend.declaration import Op
-from kernelforge.keys import Config, Key
-from kernelforge.signature import ITEM_BYTES, Dim, Tensor
-from kernelforge.targets import Target
+from kernelforge.ops.hardware import VECTOR_BYTES, WARP
+from kernelforge.plugin import Config, Dim, Key, Op, Target, Tensor
+from kernelforge.signature import ITEM_BYTES
 
 _MOST_STEPS = 8  # state vectors that a thread holds in registers at once
 
@@ -31,8 +30,8 @@ def _power_of_two(at_least: int) -> int:
 
 def _tiling(strategy: str, key: Key, lanes: int, block_v: int, threads: int, passes: int) -> Config:
     """Fit a wanted tile to the head: no wider than it or than a warp, and with no more threads than it has vectors."""
-    across = min(_power_of_two(min(block_v, key.size("dim_v"))) // lanes, 32)
-    threads = max(32, min(threads, across * _power_of_two(key.size("dim_k"))))
+    across = min(_power_of_two(min(block_v, key.size("dim_v"))) // lanes, WARP)
+    threads = max(WARP, min(threads, across * _power_of_two(key.size("dim_k"))))
     steps = min(math.ceil(key.size("dim_k") / (threads // across * passes)), _MOST_STEPS)
     # Up to four steps fit the 64 registers at which a multiprocessor holds 1,024 threads.
     resident = min(1024 // threads, 8) if steps <= 4 else 1
@@ -42,7 +41,7 @@ def _tiling(strategy: str, key: Key, lanes: int, block_v: int, threads: int, pas
 
 
 def _streaming(key: Key, block_v: int, threads: int, passes: int) -> Config:
-    widest = 16 // ITEM_BYTES[_state_dtype(key.dtype, dict(key.options))]
+    widest = VECTOR_BYTES // ITEM_BYTES[_state_dtype(key.dtype, dict(key.options))]
     return _tiling("streaming", key, math.gcd(widest, key.size("dim_v")), block_v, threads, passes)
 
 
@@ -53,7 +52,8 @@ def _portable(key: Key, block_v: int) -> Config:
 def _default_tiles(key: Key) -> tuple[tuple[int, int, int], ...]:
     """For few heads in flight, which narrow tiles spread further, and for many. In place, narrow rows are slow."""
     state_bytes = ITEM_BYTES[_state_dtype(key.dtype, dict(key.options))]
-    return (32, 256, 1), (256 // state_bytes, 512, 2) if key.op == "gla_decode_inplace" else (64, 256, 1)
+    for_many = (256 // state_bytes, 512, 2) if key.op == "gla_decode_inplace" else (64, 256, 1)
+    return (32, 256, 1), for_many
 
 
 def _configs(family: Key, target: Target) -> list[Config]:
@@ -69,7 +69,9 @@ def _configs(family: Key, target: Target) -> list[Config]:
         configs.add(config)
         # These pay only where a row of the tile fills a cache line.
         if knobs["across"] >= 8 and knobs["threads"] >= 256:
-            changes = [{"ahead": 2}, *([{"resident": 1}, {"early": 3}] if knobs["threads"] == 256 else [])]
+            changes = [{"ahead": 2}]
+            if knobs["threads"] == 256:
+                changes += [{"resident": 1}, {"early": 3}]
             configs.update(Config.of(config.strategy, **knobs | change) for change in changes)
     return sorted(configs)
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kernelforge.frontend.loader import known_ops
-from kernelforge.frontend.reference import Inputs, Peer, Reference, Workload, compiled_peer, normal
-from kernelforge.keys import Key
+from kernelforge.plugin import Key
+from kernelforge.plugin.reference import Inputs, Peer, Reference, Workload, compiled_peer, normal
 
 
 def gla_decode(
@@ -51,7 +51,7 @@ def _inputs(key: Key, generator: torch.Generator) -> Inputs:
 def _pool_inputs(key: Key, generator: torch.Generator, *, padded: bool = True) -> Inputs:
     """Slots in no order, in a pool with two to spare. Servers pad at the end of a batch."""
     batch = key.size("batch")
-    *token, pool = _inputs(key._replace(dims=(("batch", batch + 2), *key.dims[1:])), generator)
+    *token, pool = _inputs(key.resized(batch=batch + 2), generator)
     slot_dtype = getattr(torch, dict(key.options).get("slot_dtype", "int32"))
     slots = torch.randperm(batch + 2, generator=generator, device=generator.device, dtype=slot_dtype)[:batch]
     if padded and batch > 1:

@@ -4,8 +4,9 @@ import tilelang.language as T
 from tvm.ir import Op
 
 from kernelforge.ops.dsl import Buffer, Expr
-from kernelforge.ops.grouped_gemm.problem import VECTOR, WARP, Problem, Tile, far, span
+from kernelforge.ops.grouped_gemm.problem import VECTOR, Problem, Tile, far, span
 from kernelforge.ops.grouped_gemm.wgmma import LINE, alloc_lines
+from kernelforge.ops.hardware import WARP
 
 STRIP = 16  # the rows of an accumulator that one warp holds
 _SQUARES = LINE // STRIP  # in a piece. One stmatrix stores a square of 16 by 16, from four registers of each thread.

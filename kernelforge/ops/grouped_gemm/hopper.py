@@ -7,9 +7,10 @@ import tilelang.language as T
 
 from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned
 from kernelforge.ops.grouped_gemm.epilogue import Epilogue
-from kernelforge.ops.grouped_gemm.problem import BY_HAND, MOST_ROWS, SLAB, VECTOR, WARP, Problem, Tile, span
+from kernelforge.ops.grouped_gemm.problem import BY_HAND, MOST_ROWS, SLAB, VECTOR, Problem, Tile, span
 from kernelforge.ops.grouped_gemm.schedule import Tiling, for_each_tile
 from kernelforge.ops.grouped_gemm.wgmma import Operand, multiply_add
+from kernelforge.ops.hardware import WARP
 
 _WARPGROUP = 128
 # Two multiplying warpgroups need more than an even share of the registers, and take it from the loader's.

@@ -1,12 +1,10 @@
 import math
 from collections.abc import Mapping
 
-from kernelforge.frontend.declaration import Op
-from kernelforge.keys import Config, Key
-from kernelforge.signature import Dim, Tensor
-from kernelforge.targets import Target
+from kernelforge.ops.hardware import VECTOR_BYTES
+from kernelforge.plugin import Config, Dim, Key, Op, Target, Tensor
 
-VECTOR = 8  # elements in 16 bytes
+VECTOR = VECTOR_BYTES // 2  # in elements
 #: The dimensions of a, b and c.
 LAYOUTS = {
     "nt": (("rows", "k"), ("groups", "n", "k"), ("rows", "n")),
@@ -99,7 +97,7 @@ def _view_configs(family: Key, target: Target) -> list[Config]:
     if not target.is_cuda:
         return []
     # In tt, the rows of a contiguous b start on a vector only when there is a multiple of 8 of them.
-    unpadded = [_by_elements("tiled", _lanes(family) | {"b_lanes": 1})] * (layout_of(family) == "tt")
+    unpadded = [_by_elements("tiled", _lanes(family) | {"b_lanes": 1})] if layout_of(family) == "tt" else []
     return [*unpadded, _by_elements("strided", dict.fromkeys(_lanes(family), 1))]
 
 

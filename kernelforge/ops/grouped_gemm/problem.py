@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import tilelang.language as T
 
 from kernelforge.ops.dsl import Expr, strided
+from kernelforge.ops.hardware import VECTOR_BYTES
 
 if TYPE_CHECKING:
-    from kernelforge.keys import Key
+    from kernelforge.plugin import Key
 
-WARP = 32
-VECTOR = 8  # elements in 16 bytes
+VECTOR = VECTOR_BYTES // 2  # in elements
 _SECTOR = 16  # elements in the 32 bytes that L2 moves at once
 SLAB = 64  # the rows of one WGMMA
 #: TileLang's options for a kernel that states its own bounds, barriers and pipeline.
@@ -59,7 +59,8 @@ class Problem:
             "c": self.in_c(self.groups, self.height, self.width),
         }
         self.a, self.b, self.c = (
-            strided(name, shape, self.dtype, len(shape) - (not any_strides)) for name, shape in shapes.items()
+            strided(name, shape, self.dtype, len(shape) if any_strides else len(shape) - 1)
+            for name, shape in shapes.items()
         )
         self.ends = strided("ends", (self.groups,), "int32", 1)
 
@@ -84,10 +85,11 @@ class Problem:
         return (width, depth) if self.transpose_b else (depth, width)
 
     def in_b(self, group: Expr, depth: Expr, width: Expr) -> Index:
-        return (*[group] * (not self.sums_rows), *self.in_b_tile(depth, width))
+        tile = self.in_b_tile(depth, width)
+        return tile if self.sums_rows else (group, *tile)
 
     def in_c(self, group: Expr, height: Expr, width: Expr) -> Index:
-        return (*[group] * self.sums_rows, height, width)
+        return (group, height, width) if self.sums_rows else (height, width)
 
 
 def span(first: Expr, size: int) -> slice:

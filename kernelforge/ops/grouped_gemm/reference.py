@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from kernelforge.frontend.reference import ARITHMETIC_SLACK, Inputs, Peer, Reference, Workload, normal
-from kernelforge.keys import Key
+from kernelforge.frontend.reference import ARITHMETIC_SLACK
 from kernelforge.ops.grouped_gemm.op import LAYOUTS, VECTOR, layout_of, sums_rows
+from kernelforge.plugin import Key
+from kernelforge.plugin.reference import Inputs, Peer, Reference, Workload, normal
 
 #: The standard deviation of the logarithm of a group's popularity. Of 128 groups, the busiest gets about 5x the mean.
 _SKEW = 0.75
@@ -49,7 +50,7 @@ def _uneven(rows: int, groups: int) -> list[int]:
 
 
 def _even(rows: int, groups: int) -> list[int]:
-    return [rows // groups + (group < rows % groups) for group in range(groups)]
+    return [rows // groups + (1 if group < rows % groups else 0) for group in range(groups)]
 
 
 def _ends(sizes: Sequence[int], generator: torch.Generator) -> Tensor:
@@ -124,7 +125,7 @@ def _grouped_mm_takes(key: Key, inputs: Inputs) -> bool:
     """Elsewhere it waits for the host, which no graph can hold, or stops the device with an assertion."""
     rows, groups, n, k = (size for _, size in key.dims)
     is_one_kernel = key.dtype == "bfloat16" and torch.cuda.get_device_capability()[0] in (9, 10)
-    whole_vectors = [n, k, *[rows] * sums_rows(key)]
+    whole_vectors = [n, k, rows] if sums_rows(key) else [n, k]
     if layout_of(key) == "tt":
         whole_vectors += (ends := inputs[2].tolist())
         if len({0, *ends}) <= groups:

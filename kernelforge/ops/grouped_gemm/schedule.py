@@ -6,7 +6,8 @@ from typing import NamedTuple
 import tilelang.language as T
 
 from kernelforge.ops.dsl import Buffer, Expr
-from kernelforge.ops.grouped_gemm.problem import SLAB, WARP, Problem, Tile
+from kernelforge.ops.grouped_gemm.problem import SLAB, Problem, Tile
+from kernelforge.ops.hardware import WARP
 
 _BAND = 16  # tiles high
 

@@ -1,50 +1,36 @@
+"""The GPU kernels."""
+
 from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, size, strided, wide
+from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, wide
+from kernelforge.ops.rope import cpu
+from kernelforge.ops.rope.problem import Index, InPlace, OutOfPlace, Problem
 from kernelforge.ops.vectors import PREFETCHED_VECTORS, vectors_a_line
 
 if TYPE_CHECKING:
-    from kernelforge.frontend.declaration import Kernel
-
-Index = tuple[Expr, ...]
+    from kernelforge.plugin import Kernel
 
 
 def build(kernel: "Kernel") -> PrimFunc:
-    rotation, sizes = _Rotation(kernel), dict(kernel.family.dims)
+    if not kernel.target.is_cuda:
+        return cpu.build(kernel)
+    rotation = _Rotation(kernel)
     knobs = {name: value for name, value in kernel.config.knobs if name != "lanes"}
     if kernel.family.op == "rope":
-        shape = size("batch"), size("seq_len"), sizes["heads"], sizes["head_dim"]
-        x, y = (rotation.tensor(name, shape) for name in ("x", "y"))
-        if not kernel.target.is_cuda:
-            return _portable_rope(rotation, x, y, shape)
-        return _rope(rotation, x, y, shape, kernel.target.has_pdl, **knobs)
-    problem = _InPlace(rotation, sizes, dict(kernel.family.options).get("position_dtype", "int64"))
-    if not kernel.target.is_cuda:
-        return _portable_rotary_embedding(rotation, problem)
-    return _rotary_embedding(rotation, problem, kernel.target.has_pdl, **knobs)
+        return _rope(rotation, OutOfPlace(rotation), kernel.target.has_pdl, **knobs)
+    return _rotary_embedding(rotation, InPlace(rotation), kernel.target.has_pdl, **knobs)
 
 
-class _Rotation:
+class _Rotation(Problem):
     """How a head is cut into parts. A part is two vectors of `lanes` elements, which hold `lanes` whole pairs."""
 
     def __init__(self, kernel: "Kernel") -> None:
-        options, sizes = dict(kernel.family.options), dict(kernel.family.dims)
-        self.dtype, self.is_neox = kernel.family.dtype, options.get("is_neox") != "false"
-        self.table_dtype = options.get("table_dtype", self.dtype)
-        # TileLang's C target has no local arrays of bfloat16.
-        self._held_as = (self.dtype, self.table_dtype) if kernel.target.is_cuda else ("float32", "float32")
-        self.any_strides = kernel.config.strategy != "vectors"
-        self.lanes = dict(kernel.config.knobs).get("lanes", 1)
-        self.half = (sizes.get("rotary_dim") or sizes["head_dim"]) // 2
+        super().__init__(kernel)
+        self.lanes = dict(kernel.config.knobs)["lanes"]
         self.parts = self.half // self.lanes
         self.per_line = vectors_a_line(self.dtype, self.lanes)
-        self.table_rows = size("table_rows")
-        self.table = self.tensor("table", (self.table_rows, 2 * self.half), self.table_dtype)
-
-    def tensor(self, name: str, shape: Index, dtype: str | None = None) -> Buffer:
-        return strided(name, shape, dtype or self.dtype, len(shape) - (not self.any_strides))
 
     def start(self, part: Expr, vector: Expr) -> Expr:
         """Where a vector starts in its head. Both pairings take one from each half, so that a warp's loads coalesce."""
@@ -58,8 +44,7 @@ class _Rotation:
 
     def registers(self, steps: int) -> tuple[Buffer, Buffer]:
         """For a part of `steps` heads, and for the cosines and sines of its pairs."""
-        cells, angles = self._held_as
-        return T.alloc_local((steps, 2 * self.lanes), cells), T.alloc_local((2, self.lanes), angles)
+        return T.alloc_local((steps, 2 * self.lanes), self.dtype), T.alloc_local((2, self.lanes), self.table_dtype)
 
 
 @T.macro
@@ -81,7 +66,7 @@ def _load_angles(r: _Rotation, angles: Buffer, table: Buffer, position: Expr, pa
     for kind in T.unroll(2):
         if r.is_neox or r.lanes == 1:
             for lane in T.vectorized(r.lanes):
-                angles[kind, lane] = T.cast(table[position, kind * r.half + part * r.lanes + lane], angles.dtype)
+                angles[kind, lane] = table[position, kind * r.half + part * r.lanes + lane]
         else:
             run = r.lanes // 2
             for vector in T.unroll(2):
@@ -94,7 +79,7 @@ def _load_angles(r: _Rotation, angles: Buffer, table: Buffer, position: Expr, pa
 def _load(r: _Rotation, cells: Buffer, step: Expr, tensor: Buffer, head: Index, part: Expr) -> None:
     for vector in T.unroll(2):
         for lane in T.vectorized(r.lanes):
-            cells[step, vector * r.lanes + lane] = T.cast(tensor[(*head, r.start(part, vector) + lane)], cells.dtype)
+            cells[step, vector * r.lanes + lane] = tensor[(*head, r.start(part, vector) + lane)]
 
 
 @T.macro
@@ -112,19 +97,17 @@ def _rotate(r: _Rotation, cells: Buffer, step: Expr, angles: Buffer) -> None:
 def _store(r: _Rotation, cells: Buffer, step: Expr, tensor: Buffer, head: Index, part: Expr) -> None:
     for vector in T.unroll(2):
         for lane in T.vectorized(r.lanes):
-            tensor[(*head, r.start(part, vector) + lane)] = T.cast(cells[step, vector * r.lanes + lane], r.dtype)
+            tensor[(*head, r.start(part, vector) + lane)] = cells[step, vector * r.lanes + lane]
 
 
-def _rope(
-    r: _Rotation, x_view: Buffer, y_view: Buffer, shape: Index, pdl: bool, *, steps: int, threads: int
-) -> PrimFunc:
+def _rope(r: _Rotation, p: OutOfPlace, pdl: bool, *, steps: int, threads: int) -> PrimFunc:
     """A thread takes one part of `steps` heads of a token."""
-    batch, seq_len, heads, _ = shape
+    batch, seq_len, heads, _ = p.shape
     groups = -(-heads // steps)
     per_token = groups * r.parts
 
     @T.prim_func
-    def rope(x: x_view, table: r.table, y: y_view, processors: T.int32) -> None:
+    def rope(x: p.x, table: r.table, y: p.y, processors: T.int32) -> None:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
         with T.Kernel(T.ceildiv(batch * seq_len * per_token, threads), threads=threads) as block:
             T.annotate_restrict_buffers(x, y)
@@ -161,37 +144,7 @@ def _rope(
     return rope
 
 
-def _portable_rope(r: _Rotation, x_view: Buffer, y_view: Buffer, shape: Index) -> PrimFunc:
-    @T.prim_func
-    def rope(x: x_view, table: r.table, y: y_view) -> None:
-        T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
-        with T.Kernel(1):
-            T.annotate_restrict_buffers(x, y)
-            cells, angles = r.registers(1)
-            for b, position, head, part in T.grid(*shape[:3], r.parts):
-                _load(r, cells, 0, x, (b, position, head), part)
-                _load_angles(r, angles, table, position, part)
-                _rotate(r, cells, 0, angles)
-                _store(r, cells, 0, y, (b, position, head), part)
-
-    return rope
-
-
-class _InPlace:
-    """The sizes and tensor parameters of rotary_embedding. Its tokens are `outer` runs of `inner`."""
-
-    def __init__(self, r: _Rotation, sizes: dict[str, int], position_dtype: str) -> None:
-        self.outer, self.inner = size("outer"), size("inner")
-        self.q_heads, self.heads = sizes["q_heads"], sizes["q_heads"] + sizes["kv_heads"]
-        #: Either kv_heads, or 0 in a call without a key.
-        self.key_heads = size("key_heads")
-        self.positions = strided("positions", (self.outer, self.inner), position_dtype, 2)
-        self.query = r.tensor("query", (self.outer, self.inner, self.q_heads, sizes["head_size"]))
-        # An absent key is not cut into the same runs.
-        self.key = r.tensor("key", (size("key_outer"), size("key_inner"), self.key_heads, sizes["head_size"]))
-
-
-def _rotary_embedding(r: _Rotation, p: _InPlace, pdl: bool, *, steps: int, threads: int) -> PrimFunc:
+def _rotary_embedding(r: _Rotation, p: InPlace, pdl: bool, *, steps: int, threads: int) -> PrimFunc:
     """As `_rope`, with the key's heads numbered on from the query's."""
     groups = -(-p.heads // steps)
     per_token = groups * r.parts
@@ -242,28 +195,5 @@ def _rotary_embedding(r: _Rotation, p: _InPlace, pdl: bool, *, steps: int, threa
                     for step in T.unroll(steps):
                         _rotate(r, cells, step, angles)
                     each_head(lambda step, tensor, head: _store(r, cells, step, tensor, head, part), *heads)
-
-    return rotary_embedding
-
-
-def _portable_rotary_embedding(r: _Rotation, p: _InPlace) -> PrimFunc:
-    @T.macro
-    def rotate_heads(tensor: Buffer, table: Buffer, run: Expr, token: Expr, position: Expr) -> None:
-        cells, angles = r.registers(1)
-        for head, part in T.grid(tensor.shape[2], r.parts):
-            _load(r, cells, 0, tensor, (run, token, head), part)
-            _load_angles(r, angles, table, position, part)
-            _rotate(r, cells, 0, angles)
-            _store(r, cells, 0, tensor, (run, token, head), part)
-
-    @T.prim_func
-    def rotary_embedding(positions: p.positions, query: p.query, key: p.key, table: r.table) -> None:
-        T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
-        with T.Kernel(1):
-            for run, token in T.grid(p.outer, p.inner):
-                position = T.cast(positions[run, token], "int64")
-                if position >= 0 and position < r.table_rows:
-                    rotate_heads(query, table, run, token, position)
-                    rotate_heads(key, table, run, token, position)
 
     return rotary_embedding

@@ -1,10 +1,9 @@
 import math
 from collections.abc import Mapping
 
-from kernelforge.frontend.declaration import Op
-from kernelforge.keys import Config, Key
-from kernelforge.signature import ITEM_BYTES, Dim, Tensor
-from kernelforge.targets import Target
+from kernelforge.ops.hardware import VECTOR_BYTES
+from kernelforge.plugin import Config, Dim, Key, Op, Target, Tensor
+from kernelforge.signature import ITEM_BYTES
 
 _OPTIONS = {"is_neox": ("true", "false")}
 _IMPLIED = {"table_dtype": ("same", "float32")}
@@ -60,7 +59,7 @@ def _default(key: Key, target: Target) -> Config:
         return Config.of("portable")
     # Heads that allow only narrow vectors need more steps to keep as many bytes in flight.
     lanes = dict(_vectors(key, 16, 1, 128).knobs)["lanes"]
-    return _vectors(key, 16, 1, 128) if lanes * ITEM_BYTES[key.dtype] == 16 else _vectors(key, 16, 4, 256)
+    return _vectors(key, 16, 1, 128) if lanes * ITEM_BYTES[key.dtype] == VECTOR_BYTES else _vectors(key, 16, 4, 256)
 
 
 def _view_configs(family: Key, target: Target) -> list[Config]:

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from kernelforge.frontend.reference import Inputs, Reference, compiled_peer, normal
-from kernelforge.keys import Key
+from kernelforge.plugin import Key
+from kernelforge.plugin.reference import Inputs, Reference, compiled_peer, normal
 
 
 def _rotated(x: Tensor, rows: Tensor, is_neox: bool) -> Tensor:

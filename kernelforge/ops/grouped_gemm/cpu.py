@@ -1,12 +1,20 @@
 """The kernel for `cpu`."""
 
+from typing import TYPE_CHECKING
+
 import tilelang.language as T
 
 from kernelforge.ops.dsl import PrimFunc, wide
 from kernelforge.ops.grouped_gemm.problem import MOST_ROWS, Problem, far
 
+if TYPE_CHECKING:
+    from kernelforge.plugin import Kernel
 
-def build(p: Problem, *, block_m: int, block_n: int) -> PrimFunc:
+
+def build(kernel: "Kernel") -> PrimFunc:
+    p, knobs = Problem(kernel.family, any_strides=True), dict(kernel.config.knobs)
+    block_m, block_n = knobs["block_m"], knobs["block_n"]
+
     @T.prim_func
     def grouped_gemm(a: p.a, b: p.b, ends: p.ends, c: p.c) -> None:
         T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})

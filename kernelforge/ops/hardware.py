@@ -1,0 +1,5 @@
+"""Facts about GPUs that kernels share. This does not import TileLang, so an `op.py` may use it too."""
+
+WARP = 32
+#: The widest load or store of one thread.
+VECTOR_BYTES = 16
