@@ -73,4 +73,5 @@ def _checked_release(cache: Cache) -> Release:
     if cache.is_absent():
         Terminal().notice(f"{printable(str(cache.path))} holds no release")
         return NO_RELEASE
-    return cache.snapshot()[0]
+    release, _ = cache.snapshot()
+    return release

@@ -140,18 +140,19 @@ def suggest_from_misses(paths: Sequence[Path], ops: Mapping[str, Op], plugins: S
     left_out = []
     for path in paths:
         skipped: dict[str, set[int]] = {}
-        is_log = None
+        has_key = False
         for number, line in _lines(path):
             try:
                 key, target = _parse(line, ops)
             except _UnusableError as reason:
                 skipped.setdefault(str(reason), set()).add(number)
-                is_log = is_log or not isinstance(reason, _NoKeyError)
+                if not isinstance(reason, _NoKeyError):
+                    has_key = True
                 continue
             keys.add(key)
             targets.add(target)
-            is_log = True
-        if is_log is False:
+            has_key = True
+        if skipped and not has_key:
             raise SpecError(f"{printable(str(path))}: {_NOT_A_LOG}")
         for why, numbers in skipped.items():
             more = f" and {len(numbers) - 1:,} more" if len(numbers) > 1 else ""

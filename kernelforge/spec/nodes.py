@@ -133,7 +133,8 @@ def count_values(text: str) -> int:
 
 def _check_limits(name: str, text: str) -> None:
     """Composing recurses, and an alias can stand for any amount, so both are measured on the flat stream of events."""
-    values, sizes = 0, dict[str | None, int]()
+    values = 0
+    sizes: dict[str | None, int] = {}
     # The anchor of each list and mapping that is open, and the count of values before it.
     opened: list[tuple[str | None, int]] = []
     for event in yaml.parse(text, Loader=_LOADER):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -46,7 +45,7 @@ def make_bundle(cache: Cache, release_id: str | None, targets: Collection[str] =
 
 
 def _is_staged(path: Path) -> bool:
-    return bool(re.fullmatch(rf"{re.escape(files.STAGING_PREFIX)}[0-9a-f]{{24}}", path.name))
+    return files.is_unique_name(path.name, files.STAGING_PREFIX)
 
 
 def _files_in(folder: Path) -> set[str]:

@@ -54,7 +54,7 @@ class Cache:
         return self.path / documents.FORMAT_FILE
 
     def _stated_format(self) -> int:
-        return documents.check_format(self.format_path, files.decode(self.format_path, files.read(self.format_path)))
+        return documents.read_format(self.format_path, files.read(self.format_path))
 
     def check_format(self, *, required: bool = False) -> None:
         if required or os.path.exists(self.format_path):

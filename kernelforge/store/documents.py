@@ -32,6 +32,11 @@ def check_format(where: object, document: Json, supported: int = FORMAT) -> int:
     return found
 
 
+def read_format(where: object, data: bytes) -> int:
+    """What a `format.json` states."""
+    return check_format(where, files.decode(where, data))
+
+
 def format_document(version: int) -> bytes:
     return files.encode({"format": version})
 

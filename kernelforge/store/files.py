@@ -5,6 +5,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -41,8 +42,13 @@ def damaged(where: object, why: str) -> DamagedError:
 
 
 def unique_name(prefix: str) -> str:
-    """For a temporary file or folder. `gc` knows those that a dead writer left by this form."""
+    """For a temporary file or folder."""
     return prefix + os.urandom(12).hex()
+
+
+def is_unique_name(name: str, prefix: str) -> bool:
+    """Whether `unique_name` could have given it, which is how what a dead writer left is known."""
+    return bool(re.fullmatch(re.escape(prefix) + "[0-9a-f]{24}", name))
 
 
 def names_in(folder: Path) -> list[str]:

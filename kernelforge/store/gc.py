@@ -53,7 +53,8 @@ def _needed(cache: Cache, keep: int, since: float, files_of: Callable[[str], set
     """The releases to keep, and their files. One that was current after `since` may have a reader, and so stays."""
     # A publisher drops its claim once it has made its generation, so the claims are read first.
     needed, highest = gc_protection.claimed(cache.path), cache.highest()
-    kept, was_current = dict.fromkeys([cache.current().id] if highest else []), True
+    kept = dict.fromkeys([cache.current().id] if highest else [])
+    was_current = True
     for number, generation in history.readable_generations(cache):
         if was_current or generation.release in kept or len(kept) < keep:
             kept[generation.release] = None
@@ -76,10 +77,10 @@ def _unneeded(cache: Cache, needed: Collection[Path], highest: int) -> Iterator[
 
 
 def _leftovers(cache: Cache) -> Iterator[Path]:
-    prefixes = "|".join(map(re.escape, (files.STAGING_PREFIX, gc_protection.CLAIM_PREFIX, gc_protection.BIN_PREFIX)))
+    prefixes = files.STAGING_PREFIX, gc_protection.CLAIM_PREFIX, gc_protection.BIN_PREFIX
     for folder in (cache.path, *(cache.path / name for name in _OURS), *cache.tuning.glob("*/")):
         for name in files.names_in(folder):
-            is_ours = re.fullmatch(rf"({prefixes})[0-9a-f]{{24}}", name)
+            is_ours = any(files.is_unique_name(name, prefix) for prefix in prefixes)
             if is_ours and not _changed_since(folder / name, time.time() - _STAGING_SECONDS):
                 yield folder / name
 
@@ -97,13 +98,15 @@ def collect(cache: Cache, *, keep: int, min_age: float, dry_run: bool) -> Collec
     """Keep the newest `keep` releases, and any file that changed in the last `min_age` seconds."""
     if cache.is_absent() and not os.path.exists(cache.format_path):
         raise CacheError(f"{cache.path} is not a cache")
-    since, removed = time.time() - min_age, dict[Path, int]()
+    since = time.time() - min_age
+    removed: dict[Path, int] = {}
     while True:
         with contextlib.nullcontext() if dry_run else gc_protection.new_bin(cache.path) as into:
             highest, files_of = cache.highest(), functools.cache(functools.partial(_files_of, cache))
             kept, needed = _needed(cache, keep, since, files_of)
             old = [path for path in _unneeded(cache, needed, highest) if not _changed_since(path, since)]
-            spared = len({*_unneeded(cache, _needed(cache, keep, float("inf"), files_of)[1], highest)}.difference(old))
+            _, needed_at_any_age = _needed(cache, keep, float("inf"), files_of)
+            spared = len(set(_unneeded(cache, needed_at_any_age, highest)).difference(old))
             for path in (*old, *_leftovers(cache)):
                 try:
                     size = path.lstat().st_size

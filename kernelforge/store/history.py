@@ -39,7 +39,8 @@ def make_current(cache: Cache, release: Release, restores: int | None = None) ->
     while True:
         highest = cache.highest()
         with contextlib.suppress(files.DamagedError):
-            if cache.generation(highest).release == release.id and _check(cache, release):
+            if cache.generation(highest).release == release.id:
+                _check(cache, release)
                 return
         if publish(cache, release, highest + 1, restores):
             return

@@ -136,8 +136,7 @@ class Remote:
 
     def check_format(self) -> int:
         """Returns the format that it states."""
-        where = self.where(documents.FORMAT_FILE)
-        return documents.check_format(where, files.decode(where, self.require(documents.FORMAT_FILE)))
+        return documents.read_format(self.where(documents.FORMAT_FILE), self.require(documents.FORMAT_FILE))
 
     def prepare(self, coming: Release) -> None:
         """Make it ready to take a release."""

@@ -29,7 +29,8 @@ class Transfer(NamedTuple):
 
 def _remote_release(remote: Remote, release_id: str) -> tuple[Release, bytes]:
     name = documents.manifest_file(release_id)
-    return documents.read_manifest(remote.where(name), release_id, manifest := remote.require(name)), manifest
+    manifest = remote.require(name)
+    return documents.read_manifest(remote.where(name), release_id, manifest), manifest
 
 
 def _record_names(remote: Remote) -> Iterator[str]:
@@ -80,15 +81,17 @@ def _make_current(remote: Remote, release: Release) -> Release:
     for _ in range(_MOST_RACES):
         highest, current = remote.highest(), NO_RELEASE
         if highest < taken:
-            if (stalls := stalls + 1) == _MOST_STALLS:
+            stalls += 1
+            if stalls == _MOST_STALLS:
                 raise remote.unlisted(taken)
             pause(stalls)
             continue
         with contextlib.suppress(files.DamagedError):
-            current = _remote_release(remote, remote.generation(highest).release)[0]
+            current, _ = _remote_release(remote, remote.generation(highest).release)
         if current.id == release.id:
             return current
-        name = documents.generation_file(taken := highest + 1)
+        taken = highest + 1
+        name = documents.generation_file(taken)
         if remote.write(name, data, exclusive=True):
             try:
                 # Where writes are not truly exclusive, a rival's may have replaced this one.
@@ -100,9 +103,9 @@ def _make_current(remote: Remote, release: Release) -> Release:
 
 
 def _fetch(cache: Cache, remote: Remote, release_id: str | None, progress: Progress) -> tuple[Release, dict[str, int]]:
-    if release_id is None and not (highest := remote.highest()):
-        raise CacheError(f"{remote} holds no release; `kernelforge push` puts one there")
     if release_id is None:
+        if not (highest := remote.highest()):
+            raise CacheError(f"{remote} holds no release; `kernelforge push` puts one there")
         remote.check_format()
         release_id = remote.generation(highest).release
     elif not documents.RELEASE_ID.fullmatch(release_id) or remote.read(documents.manifest_file(release_id)) is None:

@@ -52,9 +52,10 @@ def verify(cache: Cache) -> Findings:
         _attempt(problems, tuning.read_file, path)
 
     checked = {library.checksum for library in libraries}
-    for number in cache.generations():
+    earlier = [number for number in cache.generations() if number < highest]
+    for number in earlier:
         try:
-            for library in cache.release_at(number).libraries if number < highest else ():
+            for library in cache.release_at(number).libraries:
                 if library.checksum not in checked:
                     cache.read_library(library)
                     checked.add(library.checksum)

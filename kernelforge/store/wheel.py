@@ -81,8 +81,9 @@ def _tag(bundle: Bundle) -> Tag:
 
 def write_wheel(bundle: Bundle, folder: Path, name: str, version: str | None) -> Path:
     """The same bundle gives the same bytes. Its libraries link to no Python, so one wheel suits every version."""
-    package, release, needs = package_name(name), bundle.release.id, host.describe_needs(bundle.release.libraries)
+    package, release = package_name(name), bundle.release.id
     version, tag = check_version(version or f"0+r{release}"), _tag(bundle)
+    needs = host.describe_needs(bundle.release.libraries)
     info, reader = f"{package}-{version}.dist-info", _READERS[bundle.release.format]
     texts = {
         f"{package}/__init__.py": _PACKAGE.format(needs=needs, release=release),

@@ -282,10 +282,11 @@ def gemma3n_mlps(config: ModelConfig, tp: int) -> FeedForwards:
     layers, widths = config.layers(), None
     if isinstance(config.get("intermediate_size"), list):
         widths = config.for_each_layer("intermediate_size", int)
-    is_sparse = config.for_each_layer("activation_sparsity_pattern", int, float)
+    pattern = config.for_each_layer("activation_sparsity_pattern", int, float)
     for layer in layers:
         # By default the first ten layers are sparse, in a model that has more.
-        if is_sparse[layer] if is_sparse else layer < 10 < len(layers):
+        is_sparse = pattern[layer] if pattern else layer < 10 < len(layers)
+        if is_sparse:
             yield "the activation of the layers with activation sparsity: they cut their gate off first"
         else:
             yield from gemma2_mlp(config.with_values({"intermediate_size": widths[layer]} if widths else {}), tp)
