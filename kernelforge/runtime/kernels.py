@@ -1,6 +1,5 @@
 """`load`, and the object that it returns."""
 
-import itertools
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -9,6 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from kernelforge.errors import ArgumentError, CacheError, FallbackWarning, KernelMissError, printable, unknown_name
+from kernelforge.runtime import loads, torch_namespace
 from kernelforge.runtime.misses.counts import Misses
 from kernelforge.runtime.misses.log import MissedKey
 from kernelforge.runtime.native import DRY_RUN, PDL
@@ -25,9 +25,6 @@ if TYPE_CHECKING:
 else:
     BuiltinOps = object
 
-# Numbers in the order of loading, and not release ids, so that a new release leaves torch.compile's caches valid.
-_handles = itertools.count()
-
 
 # An op's function is made on first use. Dynamo would try to trace that in any other object, but it simply looks a
 # module's attributes up, as it does those of `torch.ops`.
@@ -39,7 +36,9 @@ class Kernels(ModuleType, BuiltinOps):
     ) -> None:
         super().__init__("kernelforge.Kernels", Kernels.__doc__)
         self._release, self._mode, self._misses = release, PDL if pdl else 0, misses or Misses()
-        self._binaries, self._handle = binaries, next(_handles)
+        self._binaries = binaries
+        on_miss = "fallback" if self._misses.fallback else "raise"
+        self._load = loads.Load(release, on_miss, bool(pdl), self._signature, self._untraced, self.supports)
         self._built = {library.op: library.signature for library in release.libraries}
         self._dispatchers: dict[str, Dispatcher] = {}
         self._dry_runs: dict[str, Callable[..., Any]] = {}
@@ -101,7 +100,7 @@ class Kernels(ModuleType, BuiltinOps):
 
         # Of two threads that get here together, both return the same function.
         wrapper: Callable[..., Any] = vars(self).setdefault(
-            op, make_wrapper(self._dispatcher(op), self._mode, self._handle)
+            op, make_wrapper(self._dispatcher(op), self._mode, self._load)
         )
         return wrapper
 
@@ -123,12 +122,31 @@ class Kernels(ModuleType, BuiltinOps):
 
         return ops[op].signature if op in (ops := available_ops()) else None
 
+    def _untraced(self, op: str) -> Callable[..., Any]:
+        from kernelforge.runtime.wrapper import make_wrapper
+
+        return make_wrapper(self._dispatcher(op), self._mode)
+
     def _dispatcher(self, op: str) -> "Dispatcher":
         from kernelforge.runtime.dispatch import Dispatcher
 
         if op not in self._dispatchers and (signature := self._signature(op)):
             self._dispatchers[op] = Dispatcher(signature, self._release, self._binaries, self._misses)
         return self._dispatchers[op]
+
+
+def _define_torch_ops(name: str) -> None:
+    # Tools that walk over every module ask for such names, also while torch is still being imported.
+    if not name.startswith("__"):
+        from kernelforge.runtime.torch_ops import define_for_lookup
+
+        define_for_lookup(name)
+
+
+def _offered_to_graphs(kernels: Kernels) -> Kernels:
+    loads.remember(kernels._load)
+    torch_namespace.before_lookups(_define_torch_ops)
+    return kernels
 
 
 def _log_path(given: object) -> Path | None:
@@ -149,6 +167,8 @@ def load(
 ) -> Kernels:
     """Load a release, and check the checksum of each of its libraries. This does not initialise CUDA.
 
+    From then on, it also serves the graphs that another process compiled or exported.
+
     Args:
         path: the cache. By default KERNELFORGE_CACHE, and then the user's cache directory.
         release: a release's id. By default the current one.
@@ -166,9 +186,9 @@ def load(
         else:
             cause, advice = f"there is no release in {printable(str(cache.path))}", "run `kernelforge build`"
         warnings.warn(f"{cause}, so torch serves every call; {advice}", FallbackWarning, stacklevel=2)
-        return Kernels(NO_RELEASE, {}, pdl=pdl, misses=misses)
+        return _offered_to_graphs(Kernels(NO_RELEASE, {}, pdl=pdl, misses=misses))
     chosen, binaries = cache.snapshot(None if release is None else str(release))
     # Where some of its libraries fit this host, each of the others is refused when it is first needed.
     if chosen.libraries and all(map(host.misfit, chosen.libraries)):
         raise CacheError(f"release {chosen.id} cannot run here: {host.misfit(chosen.libraries[0])}")
-    return Kernels(chosen, binaries, pdl=pdl, misses=misses)
+    return _offered_to_graphs(Kernels(chosen, binaries, pdl=pdl, misses=misses))

@@ -1,57 +1,58 @@
-"""The torch ops that stand for calls in a graph.
+"""The torch ops that stand for calls in a graph. Each is defined when it is first traced or looked up.
 
-All loaded releases share them. The last argument of each, a handle, says which release serves the call.
+All releases that have an op share its torch ops. serving.py names them, and finds the release for each call.
 """
 
 import functools
-import zlib
-from typing import Any, NamedTuple
+import threading
+from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
-from kernelforge.errors import CacheError
+from kernelforge.runtime import copies, serving, wrapper_source
 from kernelforge.runtime.locks import fork_safe_lock
-from kernelforge.runtime.writes import Function, Writes, copy_of
+from kernelforge.runtime.schemas import Schema
+from kernelforge.runtime.serving import Function
+from kernelforge.runtime.writes import Writes
 from kernelforge.signature import Signature
-
-
-class Loaded(NamedTuple):
-    """Each takes a torch op's arguments, in order and with the handle, and returns what that op does."""
-
-    real: Function
-    fake: Function
-
 
 # `torch.library.custom_op` costs more for each call.
 _library = torch.library.Library("kernelforge", "FRAGMENT")
 _lock = fork_safe_lock()
-#: By the op's name and the schema.
-_defined: dict[tuple[str, str], Function] = {}
-#: By op, handle, and whether it takes `out`. A graph keeps only the number, so a traced release stays for good.
-_loaded: dict[tuple[str, int, bool], Loaded] = {}
+_defined: set[str] = set()
+#: Its `defining` is set while this thread holds the lock. torch looks an op up as it defines it.
+_thread = threading.local()
 
 
-def parameters(signature: Signature, *, with_out: bool) -> list[str]:
-    return [name for name in signature.arguments if with_out or name != "out"]
+def define_for_lookup(name: str) -> None:
+    """Define the ops of a name that `torch.ops.kernelforge` is asked for, if it is of the form of ours."""
+    if getattr(_thread, "defining", False):
+        return
+    if name == copies.NAME:
+        _once(name, _define_copies)
+    elif op := serving.op_named(name):
+        name = name.removeprefix("_")
+        define(name, serving.signature_behind(name, op))
 
 
-def _schema(signature: Signature, *, with_out: bool, on_bases: bool = False) -> str:
-    """It starts with the overload. A torch op cannot return one of its arguments, so `into` returns nothing."""
-    types = dict.fromkeys(signature.sizes, "SymInt") | dict.fromkeys(signature.scalars, "float?")
-    types |= {name: type(value).__name__ for name, value in signature.selection(()).items()}
-    for index, (name, tensor) in enumerate(zip(signature.inputs, signature.forms[0].tensors, strict=False)):
-        is_written = name in signature.mutates
-        types[name] = f"Tensor(a{index}!)" if is_written else "Tensor"
-        if tensor.optional or (is_written and on_bases):
-            types[name] += "?"
-    types["out"] = "Tensor(out!)?" if on_bases else "Tensor(out!)"
-    listed = [*(f"{types[name]} {name}" for name in parameters(signature, with_out=with_out)), "int _handle"]
-    if on_bases:
-        listed += ["Tensor[]? _originals=None", "SymInt[]? _layouts=None"]
-    returned = "" if with_out else ", ".join(["Tensor"] * len(signature.outputs))
-    return f"{'.into' if with_out else ''}({', '.join(listed)}) -> ({returned})"
+def define(name: str, signature: Signature) -> None:
+    """Define an op's overloads, and the forms on bases of those that write."""
+    _once(copies.NAME, _define_copies)
+    _once(name, functools.partial(_define_overloads, name, signature))
+
+
+def _once(name: str, define_ops: Function) -> None:
+    with _lock:
+        if name in _defined:
+            return
+        _thread.defining = True
+        try:
+            define_ops()
+        finally:
+            _thread.defining = False
+        _defined.add(name)
 
 
 def _define(schema: str, function: Function, fake: Function) -> Any:
@@ -63,50 +64,72 @@ def _define(schema: str, function: Function, fake: Function) -> Any:
     return getattr(getattr(torch.ops.kernelforge, name), overload or "default")
 
 
-# Inductor drops a plain clone that it thinks changes nothing.
-_copy = _define("_copy.apart(Tensor x) -> Tensor", copy_of, lambda x: x.new_empty_strided(x.shape, x.stride()))
+def _define_copies() -> None:
+    for schema, function in copies.OVERLOADS.items():
+        _define(schema, function, copies.empty_twin)
 
 
-def _by_handle(op: str, *, with_out: bool, fake: bool) -> Function:
-    def run(*values: Any) -> Any:
-        if (loaded := _loaded.get((op, values[-1], with_out))) is None:
-            raise CacheError(f"{op}: this graph was traced in another process, with another loaded release")
-        return loaded.fake(*values) if fake else loaded.real(*values)
+def _define_overloads(name: str, signature: Signature) -> None:
+    find_real, fake = functools.partial(serving.function_for, name, signature.op), _make_fake(signature)
+    for with_out in (False, True) if signature.takes_out else (False,):
+        schema = Schema(signature, with_out=with_out)
+        on_values = _taking_values(schema, find_real), _taking_values(schema, lambda label: fake)
+        op = _define(schema.text(name), *(_taking_arguments(schema, each) for each in on_values))
+        if schema.written:
+            _protect_writes(op, name, schema, *on_values)
 
-    return run
+
+def _make_fake(signature: Signature) -> Function:
+    """It leaves the checks to the real call, since comparing a size or a scalar would tie the graph to it."""
+    steps = wrapper_source.for_each_selection(
+        signature,
+        lambda selector: [wrapper_source.allocation(signature, selector, symbolic=True) or "pass"],
+        "raise IndexError",
+    )
+    body = [
+        *(f"{name} = {scalar.python_type()!r}" for name, scalar in signature.typed_scalars.items()),
+        "try:",
+        *(f"    {step}" for step in steps),
+        "except IndexError:",
+        f"    _fitting_keys(_signature, {wrapper_source.arguments(signature)})",
+        "    raise",
+        f"return {', '.join(signature.outputs)}",
+    ]
+    return wrapper_source.define(signature, f"def {signature.op}({signature.parameters}):", body, {})
 
 
-def _protect_writes(op: Any, name: str, signature: Signature, real: Function, fake: Function) -> None:
+def _taking_values(schema: Schema, find: Function) -> Function:
+    """A function of a call's values and its label, which calls what `find` gives for that label.
+
+    It is generated, since a graph calls it at every step.
+    """
+    signature, names = schema.signature, schema.parameters
+    call = f"_find(_label)({', '.join(name if name in signature.positional else f'{name}={name}' for name in names)})"
+    header = f"def {signature.op}({', '.join(names)}, _label):"
+    return wrapper_source.define(signature, header, [call if schema.with_out else f"return {call}"], {"_find": find})
+
+
+def _taking_arguments(schema: Schema, on_values: Function) -> Function:
+    if not schema.is_packed:
+        return on_values
+    return lambda *arguments: on_values(*schema.unpack(arguments), arguments[-1])
+
+
+def _protect_writes(op: Any, name: str, schema: Schema, real: Function, fake: Function) -> None:
     """Have functionalisation call the op's form on bases. writes.py says why."""
-    with_out = op._overloadname == "into"
-    places = [place for place, argument in enumerate(op._schema.arguments) if argument.is_write]
-    writes = Writes(signature.op, len(op._schema.arguments), places, _copy)
-    schema = f"_{name}{_schema(signature, with_out=with_out, on_bases=True)}"
-    on_bases = _define(schema, functools.partial(writes.run, real), functools.partial(writes.run_fake, fake))
+    writes = Writes(schema)
+    on_bases = _define(
+        schema.text(f"_{name}", on_bases=True),
+        functools.partial(writes.run, real),
+        functools.partial(writes.run_fake, fake),
+    )
 
-    def functionalise(mode: FunctionalTensorMode, _op: Any, _types: Any, values: Any, _keywords: Any) -> Any:
+    def functionalise(mode: FunctionalTensorMode, _op: Any, _types: Any, arguments: Any, _keywords: Any) -> Any:
         with mode:
-            return writes.functionalise(on_bases, values)
+            return writes.functionalise(on_bases, arguments)
 
-    def trace(mode: ProxyTorchDispatchMode, _op: Any, _types: Any, values: Any, _keywords: Any) -> Any:
-        return writes.replace_clones(mode, on_bases, *values)
+    def trace(mode: ProxyTorchDispatchMode, _op: Any, _types: Any, arguments: Any, _keywords: Any) -> Any:
+        return writes.replace_clones(mode, on_bases, arguments)
 
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, functionalise, lib=_library)
     torch.library.register_torch_dispatch(on_bases, ProxyTorchDispatchMode, trace, lib=_library)
-
-
-def torch_op(signature: Signature, handle: int, loaded: Loaded, *, with_out: bool) -> Function:
-    """The op that takes `parameters`, and then the handle."""
-    name, schema = signature.op, _schema(signature, with_out=with_out)
-    with _lock:
-        _loaded[name, handle, with_out] = loaded
-        if (known := _defined.get((name, schema))) is not None:
-            return known
-        if any((op, other.partition("(")[0]) == (name, schema.partition("(")[0]) for op, other in _defined):
-            # Another release declares the op differently.
-            name += f"_{zlib.crc32(schema.encode()):08x}"
-        real, fake = (_by_handle(signature.op, with_out=with_out, fake=fake) for fake in (False, True))
-        defined: Function = _define(name + schema, real, fake)
-        if signature.mutates or with_out:
-            _protect_writes(defined, name, signature, real, fake)
-        return _defined.setdefault((signature.op, schema), defined)

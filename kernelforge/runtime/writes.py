@@ -6,11 +6,12 @@ replaces `slice.clone()` by the slice, and a graph's input may start anywhere. T
 
 So torch never sees a view or makes a clone here. The op is given each view's base, with the view's place relative to
 that base, and makes the view when it runs. Where Inductor has cloned a base, a copy of ours takes the clone's place.
+Wherever a pool is copied, a warning says so.
 """
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,17 +19,14 @@ from torch._higher_order_ops.auto_functionalize import get_base
 from torch.fx.experimental import proxy_tensor
 
 from kernelforge.errors import ArgumentError
-from kernelforge.runtime.old_inductor import keep_reads_before_writes
+from kernelforge.runtime.copies import copy_bits, opaque_copy, warn_of_copy
+from kernelforge.runtime.inductor_repairs import keep_reads_before_writes, restore_writes_of_any_dtype
+from kernelforge.runtime.schemas import Schema
 
 Function = Callable[..., Any]
 
 #: In a list of layouts, this stands in for the rank of a tensor that is its own base, or is None.
 _WHOLE = -1
-
-
-def copy_of(tensor: Tensor) -> Tensor:
-    """It has the same strides, and starts its own storage."""
-    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _shares_storage(first: Tensor, second: Tensor) -> bool:
@@ -65,24 +63,46 @@ def _erase_unused(node: torch.fx.Node) -> None:
             _erase_unused(each)
 
 
+class _Call(NamedTuple):
+    """The arguments of an op's form on bases."""
+
+    #: Those of the op, with a base in place of each written tensor. Of two with one base, only one passes it.
+    values: Sequence[Any]
+    label: str
+    #: Each base again, as an input that is only read.
+    originals: Sequence[Tensor]
+    #: Where each written tensor lies. With none, all are whole.
+    layouts: Sequence[int]
+
+
 class Writes:
-    """The steps of one op that writes. It has `count` arguments, and `places` are those of the written tensors.
+    """The steps of one op that writes. Each stands for the op's form on bases."""
 
-    Each step stands for the op's form on bases. That takes the op's arguments with a base in place of each written
-    tensor, then each base again as an input that is only read, and then the layouts. Without layouts, all are whole.
-    torch leaves those two lists out where they are None.
-    """
+    def __init__(self, schema: Schema) -> None:
+        signature = schema.signature
+        self._schema, self._op = schema, signature.op
+        #: What a warning calls each pool, by its place.
+        self._pools = {schema.parameters.index(name): f"{signature.op}: {name}" for name in signature.pools}
+        # Where one of two written tensors must be copied it is the later, so pools come first.
+        self._places = sorted(schema.written, key=lambda place: place not in self._pools)
+        dtypes = {tensor.dtype for form in signature.forms for tensor in form.tensors}
+        self._has_narrow_floats = any(dtype.startswith(("float8", "float4")) for dtype in dtypes)
 
-    def __init__(self, op: str, count: int, places: Sequence[int], opaque_copy: Function) -> None:
-        self._op, self._count, self._places, self._opaque_copy = op, count, places, opaque_copy
+    def _parse(self, arguments: Sequence[Any]) -> _Call:
+        # torch leaves the last two out where they are None.
+        label, originals, layouts, *_ = *arguments[self._schema.count :], None, None
+        return _Call(self._schema.unpack(arguments), label, originals or (), layouts or ())
 
-    def _split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Tensor], Sequence[int]]:
-        """The op's own arguments, the bases as they were first passed, and the layouts."""
-        originals, layouts, *_ = *arguments[self._count :], None, None
-        return arguments[: self._count], originals or (), layouts or ()
+    def _pool_in(self, tensor: Tensor, values: Sequence[Any]) -> str | None:
+        """The pool among a call's values, if any, that lies in a tensor's storage."""
+        for place, pool in self._pools.items():
+            if values[place] is not None and _shares_storage(values[place], tensor):
+                return pool
+        return None
 
-    def functionalise(self, on_bases: Function, values: Sequence[Any]) -> Any:
-        """Call the form on bases. Of two tensors with one base, only the first passes it."""
+    def functionalise(self, on_bases: Function, arguments: Sequence[Any]) -> Any:
+        """Call the form on bases, given the op's own arguments."""
+        values, label = self._schema.unpack(arguments), arguments[-1]
         if any(values[place] is not None and values[place].is_cpu for place in self._places):
             keep_reads_before_writes()
         passed, layouts = list(values), []
@@ -93,71 +113,93 @@ class Writes:
             if tensor is not None:
                 base = tensor if get_base(tensor) is None else get_base(tensor)
                 # A detached alias is a base of its own, and torch would keep the write to only one of the two.
-                rivals = [each for each in bases.values() if each is not base and _shares_storage(each.elem, base.elem)]  # type: ignore[attr-defined]
+                rivals = [
+                    at for at, each in bases.items() if each is not base and _shares_storage(each.elem, base.elem)
+                ]  # type: ignore[attr-defined]
                 if rivals or base.dtype != tensor.dtype:
-                    tensor = base = copies[place] = self._opaque_copy(tensor)
+                    # To put a copy back beside a pool, torch may copy all of their buffer.
+                    pool = next((self._pools[at] for at in (place, *rivals) if at in self._pools), None)
+                    tensor = base = copies[place] = opaque_copy(tensor, pool)
                 holder = next((at for at, each in bases.items() if each is base), place)
                 bases[holder] = base
             passed[place] = bases.get(place)
             layouts.append(_layout(tensor, base, holder))
         is_plain = all(len(layout) == 2 and layout[0] == at for at, layout in zip(self._places, layouts, strict=True))
-        result = on_bases(*passed, list(bases.values()), None if is_plain else [n for each in layouts for n in each])
+        numbers = None if is_plain else [number for layout in layouts for number in layout]
+        result = on_bases(*self._schema.pack(passed), label, list(bases.values()), numbers)
         for place, copy in copies.items():
             values[place].copy_(copy)
         return result
 
-    def _cloned(self, values: Sequence[Any], originals: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        """Each base that torch has cloned, with the tensor that it was cloned from."""
-        bases = [values[place] for place in self._places if values[place] is not None]
-        return [pair for pair in zip(bases, originals, strict=False) if not _shares_storage(*pair)]
+    def _cloned(self, call: _Call) -> list[tuple[Tensor, Tensor, str | None]]:
+        """Each base that torch has cloned, the tensor that it was cloned from, and any pool that lies in it."""
+        bases = [call.values[place] for place in self._places if call.values[place] is not None]
+        return [
+            (base, original, self._pool_in(base, call.values) or self._pool_in(original, call.values))
+            for base, original in zip(bases, call.originals, strict=False)
+            if not _shares_storage(base, original)
+        ]
 
-    def replace_clones(self, mode: proxy_tensor.ProxyTorchDispatchMode, on_bases: Function, *arguments: Any) -> Any:
+    def replace_clones(
+        self, mode: proxy_tensor.ProxyTorchDispatchMode, on_bases: Function, arguments: Sequence[Any]
+    ) -> Any:
         """Trace the call as Inductor turns it back. Its clones are removed, since they may read out of bounds."""
-        values, originals, layouts = self._split(arguments)
-        replaced = []
-        for clone, original in self._cloned(values, originals):
+        call, replaced = self._parse(arguments), []
+        for clone, original, pool in self._cloned(call):
             with mode:
-                copy = self._opaque_copy(original)
+                copy = opaque_copy(original, pool)
             replaced.append(proxy_tensor.get_proxy_slot(clone, mode.tracer).proxy.node)
             proxy_tensor.set_proxy_slot(clone, mode.tracer, proxy_tensor.get_proxy_slot(copy, mode.tracer))
-        result = mode.__torch_dispatch__(on_bases, (), (*values, None, layouts) if layouts else values)  # type: ignore[arg-type]
+        kept = arguments[: self._schema.count + 1]
+        result = mode.__torch_dispatch__(on_bases, (), (*kept, None, call.layouts) if call.layouts else kept)  # type: ignore[arg-type]
         for node in replaced:
             _erase_unused(node)
         return result
 
     def run(self, real: Function, *arguments: Any) -> Any:
         """Make the views, and call the op."""
-        values: Sequence[Any] = arguments
-        if len(arguments) > self._count:
-            values, originals, layouts = self._split(arguments)
-            if originals:
-                # No compiler has replaced the clones, so their values are not taken on trust.
-                for clone, original in self._cloned(values, originals):
-                    clone.copy_(original)
-            if layouts:
-                values = self._with_views(values, layouts, _view)
+        call = self._parse(arguments)
+        if call.originals:
+            # No compiler has replaced the clones, so their values are not taken on trust.
+            for clone, original, pool in self._cloned(call):
+                if pool:
+                    warn_of_copy(pool)
+                copy_bits(clone, original)
+        values = self._with_views(call, _view) if call.layouts else call.values
         try:
-            return real(*values)
-        except ArgumentError:
+            return real(*values, call.label)
+        except ArgumentError as error:
             # Inductor may have dropped the clone that kept an input apart from a written tensor.
-            if not (shared := self._inputs_in_written_storage(values)):
+            shared = self._inputs_in_written_storage(values)
+            shared = [place for place in shared if place not in self._pools or self._overlaps(place, error)]
+            if not shared:
                 raise
-        return real(*(value.clone() if place in shared else value for place, value in enumerate(values)))
+        apart = list(values)
+        for place in shared:
+            if place in self._pools:
+                warn_of_copy(self._pools[place])
+            apart[place] = copy_bits(torch.empty_like(values[place]), values[place])
+        return real(*apart, call.label)
+
+    def _overlaps(self, place: int, error: ArgumentError) -> bool:
+        return f" overlaps {self._schema.parameters[place]} in memory" in str(error)
 
     def run_fake(self, fake: Function, *arguments: Any) -> Any:
         """The outputs follow from the shapes of the views, wherever those lie."""
-        values, _, layouts = self._split(arguments)
-        return fake(*(self._with_views(values, layouts, _stand_in) if layouts else values))
+        if self._has_narrow_floats:
+            restore_writes_of_any_dtype()
+        call = self._parse(arguments)
+        return fake(*(self._with_views(call, _stand_in) if call.layouts else call.values), call.label)
 
-    def _with_views(self, values: Sequence[Any], layouts: Sequence[int], view: Function) -> list[Any]:
-        numbers, found = iter(layouts), list(values)
+    def _with_views(self, call: _Call, view: Function) -> list[Any]:
+        numbers, found = iter(call.layouts), list(call.values)
 
         def take(count: int) -> list[int]:
             return list(itertools.islice(numbers, count))
 
         for place in self._places:
             holder, rank = take(2)
-            found[place] = base = values[holder]
+            found[place] = base = call.values[holder]
             if rank != _WHOLE:
                 found[place] = view(self._op, base, next(numbers), take(rank), take(rank), take(base.dim()))
         return found

@@ -13,7 +13,6 @@ import kernelforge
 from kernelforge import ArgumentError, FallbackWarning, KernelMissError
 from kernelforge.frontend.loader import known_ops
 from kernelforge.runtime.arguments import allocate
-from kernelforge.runtime.tracing import make_traced
 from kernelforge.tuner.check import results
 from tests.helpers import (
     OPS,
@@ -26,10 +25,9 @@ from tests.helpers import (
     inputs_at,
     key_of,
     keywords_at,
-    resized,
     write_spec,
 )
-from tests.plugins.samples.op import declare
+from tests.runtime.python_ops import compiling_afresh, declare, traced
 
 #: A key for each op, and for each choice of options in the first op of each family.
 KEYS = {(key.op, key.options): key for key in map(key_of, OPS)}
@@ -40,11 +38,38 @@ for variant in VARIANTS:
 every_key = pytest.mark.parametrize("key", KEYS.values(), ids=lambda key: f"{key.op} {dict(key.options)}")
 
 
+def features(key):
+    """What makes one op's way through a graph differ from another's."""
+    signature = known_ops()[key.op].signature
+    tensors = signature.form(key.dtype, key.options).tensors
+    return {
+        ("outputs", min(len(signature.outputs), 2)),
+        ("written", min(len(signature.mutates), 2)),
+        ("sizes", bool(signature.sizes)),
+        ("folded", any(tensor.folded for tensor in tensors)),
+        ("optional", any(tensor.optional for tensor in tensors)),
+        ("reshaped", any(tensor.passed_as for tensor in tensors)),
+        *(("scalar", scalar.python_type) for scalar in signature.scalar_types),
+        *(("keyword", type(value)) for value in signature.selection(()).values()),
+    }
+
+
+def keys_with_every_feature():
+    """A new op adds one only if it is the first with some feature."""
+    seen = set()
+    for key in KEYS.values():
+        if not features(key) <= seen:
+            seen |= features(key)
+            yield key
+
+
+SAMPLE = list(keys_with_every_feature())
+
+
 @pytest.fixture(autouse=True)
 def _nothing_compiled():
     torch.compiler.reset()
-    # The keys of these caches hold the names of the ops, and not their code.
-    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+    with compiling_afresh():
         yield
 
 
@@ -54,23 +79,33 @@ def fresh(cache_for, target):
     return kernelforge.load(cache_for(target))
 
 
-@every_key
-def test_one_whole_graph_serves_every_size(fresh, device, key):
-    declared, settings = known_ops()[key.op], keywords_at(key)
-    axis, counter = declared.signature.first_ranged, CompileCounterWithBackend("inductor")
+@pytest.mark.parametrize("keys", [SAMPLE, pytest.param(KEYS.values(), marks=pytest.mark.slow)], ids=["sample", "all"])
+def test_one_whole_graph_serves_every_size(fresh, device, keys):
+    ops, counter = [known_ops()[key.op] for key in keys], CompileCounterWithBackend("inductor")
+    calls = [(op.signature, keywords_at(key)) for op, key in zip(ops, keys, strict=True)]
 
     @torch.compile(backend=counter, fullgraph=True, dynamic=True)
-    def model(*inputs):
-        arguments, keywords = declared.signature.arrange(inputs, settings)
-        return getattr(fresh, key.op)(*arguments, **keywords)
+    def model(every_input):
+        returned = []
+        for (signature, settings), inputs in zip(calls, every_input, strict=True):
+            arguments, keywords = signature.arrange(inputs, settings)
+            returned.append(getattr(fresh, signature.op)(*arguments, **keywords))
+        return returned
+
+    def resized(key, resize):
+        axis = known_ops()[key.op].signature.first_ranged
+        return key.resized(**{axis: resize(key.size(axis))})
 
     # Dynamo itself takes sizes that are equal in a first call to be always so.
     with torch.fx.experimental._config.patch(use_duck_shape=False):
-        for size in (key.size(axis) - 1, 2, key.size(axis)):
-            inputs = inputs_at(resized(key, **{axis: size}), device)
-            before = copies_of(inputs)
-            assert_right(key.op, results(declared, model(*inputs), inputs), before, **settings)
-            call(getattr(fresh, key.op), key, inputs)
+        for resize in (lambda size: size - 1, lambda size: 2, lambda size: size):
+            every_input = [inputs_at(resized(key, resize), device) for key in keys]
+            every_before = [copies_of(inputs) for inputs in every_input]
+            for key, op, got, inputs, before in zip(
+                keys, ops, model(every_input), every_input, every_before, strict=True
+            ):
+                assert_right(key.op, results(op, got, inputs), before, **keywords_at(key))
+                call(getattr(fresh, key.op), key, inputs)
     assert counter.frame_count == 1
 
 
@@ -80,12 +115,12 @@ class TorchOps(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.calls += [(function, args)] * (function.namespace == "kernelforge")
+        if function.namespace == "kernelforge":
+            self.calls.append((function, args))
         return function(*args, **kwargs or {})
 
 
-@every_key
-def test_the_torch_ops_pass_opcheck_and_declare_what_they_write(kernels, device, key):
+def assert_opcheck_passes(kernels, device, key, **settings):
     signature, inputs = known_ops()[key.op].signature, copies_of(inputs_at(key, device))
     outs = [{"out": output.zero_()} for output in allocate(signature, key, inputs) if signature.takes_out]
     for more in ({}, *outs):
@@ -93,7 +128,19 @@ def test_the_torch_ops_pass_opcheck_and_declare_what_they_write(kernels, device,
             call(getattr(kernels, key.op), key, inputs, **more)
         ((function, arguments),) = seen.calls
         assert [each.name for each in function._schema.arguments if each.is_write] == [*signature.mutates, *more]
-        assert set(torch.library.opcheck(function, arguments).values()) == {"SUCCESS"}
+        assert set(torch.library.opcheck(function, arguments, **settings).values()) == {"SUCCESS"}
+
+
+@every_key
+def test_the_torch_ops_declare_what_they_write_and_return(kernels, device, key):
+    """These parts of opcheck compile nothing."""
+    assert_opcheck_passes(kernels, device, key, test_utils=("test_schema", "test_faketensor"))
+
+
+@pytest.mark.slow
+@every_key
+def test_the_torch_ops_pass_all_of_opcheck(kernels, device, key):
+    assert_opcheck_passes(kernels, device, key)
 
 
 def steps(kernels, device):
@@ -167,7 +214,10 @@ def test_inductor_writes_views_and_inputs_that_start_inside_their_storage(fresh,
     assert all(map(torch.equal, [*got, *ours], [*model(*arguments(*theirs)), *theirs]))
 
 
-@pytest.mark.parametrize("op", [op for op in FIRST_OPS if known_ops()[op].out_may_be])
+ALIASING = [op for op in FIRST_OPS if known_ops()[op].out_may_be]
+
+
+@pytest.mark.parametrize("op", [ALIASING[0], *(pytest.param(op, marks=pytest.mark.slow) for op in ALIASING[1:])])
 def test_out_is_written_and_returned_and_may_be_an_input(fresh, device, op):
     key = key_of(op)
     compiled = torch.compile(getattr(fresh, op), fullgraph=True, backend="aot_eager")
@@ -205,11 +255,10 @@ def test_an_op_that_was_not_built_traces_and_falls_back(cache):
 
 
 def test_releases_may_declare_an_op_differently():
-    plain = declare("changing", ["right"], "float16").signature
-    scaled = plain._replace(scalars=("scale",))
-    first = make_traced(plain, lambda x: x.float(), -1)
-    second = make_traced(scaled, lambda x, scale: x.float() * scale, -2)
-    graph = make_fx(lambda x: first(x, None) + second(x, 3.0, None), tracing_mode="symbolic")(torch.ones(2, 3).half())
+    tensors = {"x": "float16"}, {"y": "float32"}
+    first = traced(declare("changing", *tensors), lambda x: x.float())
+    second = traced(declare("changing", *tensors, scalars=("scale",)), lambda x, scale: x.float() * scale)
+    graph = make_fx(lambda x: first(x) + second(x, 3.0), tracing_mode="symbolic")(torch.ones(2, 3).half())
     assert torch.equal(graph(torch.ones(5, 3).half()), torch.full((5, 3), 4.0))
 
 
@@ -218,6 +267,9 @@ INVALID = {
     "add: b is float64": lambda kernels, a: kernels.add(a, a.double()),
     "add: b must be a torch.Tensor": lambda kernels, a: kernels.add(a, 1.0),
     "add: b needs a gradient": lambda kernels, a: kernels.add(a, a * WEIGHT),
+    "rotary_embedding: head_size must be an integer, not float": lambda kernels, a: kernels.rotary_embedding(
+        torch.arange(4), a, None, 64.0, a, True
+    ),
     "rope: is_neox must be one of True, False": lambda kernels, a: kernels.rope(a, a, is_neox=1),
 }
 WEIGHT = torch.tensor(2.0, requires_grad=True)

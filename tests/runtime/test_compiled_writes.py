@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import kernelforge
+from tests.runtime.python_ops import compiling_afresh
 
 HEADS, DIM, POOL = 4, 64, 9
 
@@ -150,16 +151,6 @@ def assert_as_eager(kernels, device, steps, *, tokens, dynamic, mode=torch.no_gr
             # All of an input's storage is compared, so that a write beside the tensor shows too.
             both = [(results[at], given[1][at]._base) for results, given in ((got, ours), (wanted, theirs))]
             torch.testing.assert_close(*both, rtol=0, atol=0, msg=lambda text, step=step: f"{step}: {text}")
-
-
-@contextlib.contextmanager
-def compiling_afresh(**settings):
-    """The keys of torch's caches hold the names of the ops, and not their code."""
-    with (
-        torch._inductor.config.patch(fx_graph_cache=False, **settings),
-        torch._functorch.config.patch(enable_autograd_cache=False),
-    ):
-        yield
 
 
 def check_seed(kernels, device, seed):
