@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
-from kernelforge.compiler.choose import Chooser, candidates
+from kernelforge.compiler.choose import Chooser, allowed_configs
 from kernelforge.compiler.link import LinkPlan, Route
 from kernelforge.compiler.objects import plan_objects
 from kernelforge.errors import BuildError, printable
@@ -40,7 +40,7 @@ def _merge_along(axis: int, buckets: Iterable[Bucket]) -> list[Bucket]:
 
 def carry_over(op: Op, target: Target, served: Served) -> Served:
     """A variant from an earlier release. Where the op no longer has a bucket's config, its default takes over."""
-    known = candidates(op, op.signature.family(served.variant.lowest), target)
+    known = allowed_configs(op, op.signature.family(served.variant.lowest), target)
     if not known:
         problem = f"{op.name} no longer has {target.name} kernels for {served.variant}"
         raise BuildError(f"{problem}; build spec {printable(served.spec)} in the same command, or drop it")
@@ -49,6 +49,15 @@ def carry_over(op: Op, target: Target, served: Served) -> Served:
         if bucket.choice.config in known
         else Bucket(bucket.spans, Choice(op.untuned(served.variant.with_spans(bucket.spans).highest, target)))
         for bucket in served.buckets
+    ]
+    return served._replace(buckets=tuple(buckets))
+
+
+def reviewed(served: Served, chooser: Chooser) -> Served:
+    """A variant from an earlier release, with each tuned bucket marked stale or not as its record is today."""
+    buckets = [
+        Bucket(spans, chooser.review(served.variant.with_spans(spans).highest, choice) if choice.tuned_on else choice)
+        for spans, choice in served.buckets
     ]
     return served._replace(buckets=tuple(buckets))
 
@@ -76,3 +85,8 @@ def plan_library(op: Op, target: Target, served: Sequence[Served]) -> LinkPlan:
             routes.append(Route(item.variant.with_spans(bucket.spans)._replace(options=each.options), kernels))
             groups.setdefault(item.spec, set()).update(kernels)
     return LinkPlan(op, target, plan_objects(op, groups.values()), routes)
+
+
+def plan_trials(op: Op, target: Target, kernels: Iterable[Kernel]) -> LinkPlan:
+    """A library with no routes, whose kernels are run by their index. It holds them sorted."""
+    return LinkPlan(op, target, plan_objects(op, [kernels]), [])

@@ -2,33 +2,38 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelforge.compiler.buckets import plan_request
+from kernelforge.compiler.buckets import plan_library, plan_request, reviewed
 from kernelforge.compiler.choose import Chooser
 from kernelforge.compiler.link import LinkPlan, host_units, link
 from kernelforge.compiler.merge import Slot, draft_library, merge
+from kernelforge.compiler.objects import ObjectPlan, plan_objects
+from kernelforge.compiler.sources import sources_of
+from kernelforge.compiler.staleness import NO_CODE
 from kernelforge.compiler.toolchain import compile_unit
-from kernelforge.errors import BuildError
-from kernelforge.frontend.declaration import Op
+from kernelforge.errors import BuildError, CacheError, KernelError
+from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.progress import SILENT, Progress
 from kernelforge.spec import Spec, ops_of
 from kernelforge.store import history, host, tuning
-from kernelforge.store.cache import Cache
+from kernelforge.store.cache import Cache, Object
 from kernelforge.store.files import DamagedError, checksum
 from kernelforge.store.release import NO_RELEASE, Library, Release, Served
-from kernelforge.targets import Target
+from kernelforge.targets import TARGETS, Target
 from kernelforge.workers.limits import usable_cores
 
 if TYPE_CHECKING:
     from kernelforge.workers.cluster import Cluster
 
 _MOST_VANISHED = 20
+
+Contents = dict[Slot, list[Served]]
 
 
 class Built(NamedTuple):
@@ -40,6 +45,10 @@ class Built(NamedTuple):
     #: Counts of kernels.
     compiled: int
     reused: int
+
+
+def _fingerprints_in(item: Object | None) -> list[str]:
+    return [entry["fingerprint"] for entry in item.kernels] if item else []
 
 
 class Builder:
@@ -56,23 +65,110 @@ class Builder:
         self.jobs, self.cluster = jobs, cluster
         self._compiled: set[str] = set()
         self._used: dict[str, int] = {}
+        #: Those of the last plan.
+        self.choosers: dict[Slot, Chooser] = {}
+        self._fingerprints: dict[Op, dict[Kernel, str]] = {}
+        #: The fingerprints in each object that has been at hand, by key.
+        self._in_objects: dict[str, list[str]] = {}
+        sources_of.cache_clear()
 
-    def plan(self, work: Iterable[tuple[Spec, Target]]) -> dict[Slot, list[Served]]:
-        planned: dict[Slot, list[Served]] = {}
-        choosers: dict[Slot, Chooser] = {}
-        for spec, target in work:
-            ops = ops_of([spec])
-            for request in spec.on(target, self.progress).requests:
-                slot = ops[request.variant.op], target.name
-                if slot not in choosers:
-                    choosers[slot] = Chooser(self.cache, slot[0], target, self.models)
-                planned.setdefault(slot, []).append(plan_request(spec.name, request, choosers[slot]))
-        return planned
+    def plan(self, work: Iterable[tuple[Spec, Target]], *, compiles: bool = False) -> Contents:
+        """It may take lowering kernels to tell whether a record is stale. With `compiles`, their objects are kept."""
+        specs = [(spec.on(target, self.progress), target) for spec, target in work]
+        self.choosers = {}
 
-    def link(self, plans: Sequence[LinkPlan]) -> list[bytes]:
-        """Compile the objects that the cache lacks, and link each library."""
-        self.cache.prepare()
-        wanted = {item.key: item for plan in plans for item in plan.objects}
+        def choose() -> Contents:
+            planned: Contents = {}
+            for spec, target in specs:
+                ops = ops_of([spec])
+                for request in spec.requests:
+                    slot = ops[request.variant.op], target.name
+                    planned.setdefault(slot, []).append(plan_request(spec.name, request, self._chooser(slot)))
+            return planned
+
+        return self._without_doubts(choose, compiles)
+
+    def review(self, contents: Contents, replaced: set[tuple[str, str]], *, compiles: bool = False) -> Contents:
+        """Say again which records are stale, for the specs that are not being built but share a library with one."""
+
+        def choose() -> Contents:
+            return {
+                slot: [
+                    item if (item.spec, slot[1]) in replaced else reviewed(item, self._chooser(slot)) for item in items
+                ]
+                for slot, items in contents.items()
+            }
+
+        return self._without_doubts(choose, compiles)
+
+    def _chooser(self, slot: Slot) -> Chooser:
+        if slot not in self.choosers:
+            op, target = slot
+            fingerprints = self._fingerprints.setdefault(op, {})
+            self.choosers[slot] = Chooser(self.cache, op, TARGETS[target], self.models, fingerprints)
+        return self.choosers[slot]
+
+    def _without_doubts(self, choose: Callable[[], Contents], compiles: bool) -> Contents:
+        """No config depends on a fingerprint, so the objects of the first choice are those of the final one."""
+        contents = choose()
+        if not any(chooser.doubts for chooser in self.choosers.values()):
+            return contents
+        released, unknown = self._released_fingerprints(), list[ObjectPlan]()
+        for (op, target), served in contents.items():
+            doubts = self._chooser((op, target)).doubts
+            for item in plan_library(op, TARGETS[target], served).objects if doubts else ():
+                if found := released.get(item.key) or _fingerprints_in(self.cache.read_object(item.key)):
+                    self._fingerprints[op].update(zip(item.kernels, found, strict=True))
+                elif not doubts.isdisjoint(item.kernels):
+                    unknown.append(item)
+        if compiles:
+            made = self._objects(unknown)
+            for item in unknown:
+                self._fingerprints[item.op].update(zip(item.kernels, _fingerprints_in(made[item.key]), strict=True))
+        self._lower_doubts()
+        return choose()
+
+    def _released_fingerprints(self) -> dict[str, Sequence[str]]:
+        """Those of the current release's objects, by key."""
+        try:
+            release = NO_RELEASE if self.cache.is_absent() else self.cache.current()
+        except CacheError:
+            # A build repairs that later on, and says so.
+            return {}
+        return {key: each for library in release.libraries for key, each in library.fingerprints.items()}
+
+    def _lower_doubts(self) -> None:
+        plans = []
+        for (op, _), chooser in self.choosers.items():
+            if kernels := [kernel for kernel in chooser.doubts if kernel not in self._fingerprints[op]]:
+                plans += plan_objects(op, [kernels])
+            chooser.doubts.clear()
+        if plans:
+            for item, found in zip(plans, self.lower(plans), strict=True):
+                self._fingerprints[item.op].update(zip(item.kernels, found, strict=True))
+
+    def lower(self, plans: Sequence[ObjectPlan]) -> list[list[str]]:
+        """The fingerprints of each plan's kernels, or NO_CODE for one that fails. Nothing is compiled or stored."""
+        from kernelforge.compiler.compiling import open_compiler
+
+        with (
+            open_compiler(self.jobs, self.cluster, self.progress) as compiler,
+            self.progress.task("lowering", sum(len(plan.kernels) for plan in plans)) as advance,
+        ):
+            results: list[list[str]] = []
+            for waits in [compiler.lower(plan) for plan in plans]:
+                results.append([])
+                for wait in waits:
+                    try:
+                        results[-1].append(wait().entry["fingerprint"])
+                    except KernelError:
+                        results[-1].append(NO_CODE)
+                    advance()
+            return results
+
+    def _objects(self, plans: Iterable[ObjectPlan]) -> dict[str, Object]:
+        """By key. Those that the cache lacks are compiled."""
+        wanted = {item.key: item for item in plans}
         # Each is held from when it is first seen, since `gc` may remove one that no release needs yet.
         held = {key: found for key in wanted if (found := self.cache.read_object(key))}
         missing = [item for key, item in wanted.items() if key not in held]
@@ -82,6 +178,13 @@ class Builder:
             with open_compiler(self.jobs, self.cluster, self.progress) as compiler:
                 held |= compile_objects(self.cache, missing, compiler, self.progress)
         self._compiled.update(item.key for item in missing)
+        self._in_objects.update((key, _fingerprints_in(item)) for key, item in held.items())
+        return held
+
+    def link(self, plans: Sequence[LinkPlan]) -> list[bytes]:
+        """Compile the objects that the cache lacks, and link each library."""
+        self.cache.prepare()
+        held = self._objects(item for plan in plans for item in plan.objects)
         members = [[held[item.key] for item in plan.objects] for plan in plans]
         units = dict.fromkeys(chain(*map(host_units, (plan.target for plan in plans), members)))
         binaries, pool = [], ThreadPoolExecutor(self.jobs if self.jobs and not self.cluster else usable_cores())
@@ -106,9 +209,17 @@ class Builder:
 
         fresh = [(plan, library) for plan, library in drafts if library.key not in linked]
         for (_, library), binary in zip(fresh, self.link([plan for plan, _ in fresh]), strict=True):
-            linked[library.key] = library._replace(checksum=checksum(binary), glibc=host.glibc_needed(binary))
+            linked[library.key] = library._replace(
+                checksum=checksum(binary),
+                glibc=host.glibc_needed(binary),
+                fingerprints={key: self._in_objects[key] for key in library.objects},
+            )
             self.cache.write_library(linked[library.key], binary)
-        return [each._replace(checksum=linked[each.key].checksum, glibc=linked[each.key].glibc) for _, each in drafts]
+        pairs = [(draft, linked[draft.key]) for _, draft in drafts]
+        return [
+            draft._replace(checksum=made.checksum, glibc=made.glibc, fingerprints=made.fingerprints)
+            for draft, made in pairs
+        ]
 
     def build(
         self, work: Sequence[tuple[Spec, Target]], drop: Iterable[tuple[str, str]] = (), plugins: Sequence[Op] = ()
@@ -116,7 +227,8 @@ class Builder:
         """`drop` has the name of a spec and of a target for each spec to remove. Other specs may need `plugins`."""
         self.cache.prepare()
         tuning.salvage(self.cache.tuning, self.progress)
-        planned, plugins = self.plan(work), [*plugins, *ops_of(spec for spec, _ in work).values()]
+        planned = self.plan(work, compiles=True)
+        plugins = [*plugins, *ops_of(spec for spec, _ in work).values()]
         if work and not planned:
             raise BuildError("there is nothing to build; name a target that these ops have kernels for with --target")
         replaced = {*drop, *((spec.name, target.name) for spec, target in work)}
@@ -128,7 +240,7 @@ class Builder:
             sound = [library for library in base.libraries if not self._discard_damaged_objects(library)]
             contents, kept, gone = merge(self.cache, base.libraries, planned, replaced, plugins)
             dropped |= dict.fromkeys(gone)
-            made = self.libraries(contents, [*sound, *made])
+            made = self.libraries(self.review(contents, replaced, compiles=True), [*sound, *made])
             release = self.cache.write_release([*kept, *made])
             try:
                 if (is_current and release.id == base.id) or history.publish(self.cache, release, number + 1):

@@ -3,19 +3,20 @@
 They are found by the kernel's source and not by the tools, so a machine that has no compiler can use them.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import as_completed
 from typing import NamedTuple
 
 from kernelforge.compiler import toolchain
+from kernelforge.compiler.buckets import plan_trials
 from kernelforge.compiler.build import Builder
-from kernelforge.compiler.choose import candidates
+from kernelforge.compiler.choose import allowed_configs
 from kernelforge.compiler.compiling import Compiler, open_compiler
 from kernelforge.compiler.digest import digest
-from kernelforge.compiler.link import LinkPlan, link, link_parts
+from kernelforge.compiler.link import link, link_parts
 from kernelforge.compiler.lowered import Lowered
-from kernelforge.compiler.objects import GROUP_SIZE, ObjectPlan, kernel_source, object_parts, plan_objects
+from kernelforge.compiler.objects import kernel_source, object_parts
+from kernelforge.compiler.staleness import NO_CODE, config_fingerprint
 from kernelforge.errors import BuildError, CacheError, KernelError
 from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.keys import Config, Key
@@ -48,13 +49,15 @@ class Candidates(NamedTuple):
     #: Why each of the others did not.
     failures: Mapping[Config, str]
     versions: dict[str, str]
+    #: Those of all the configs, by name.
+    fingerprints: Mapping[str, str]
 
 
 def families(specs: Sequence[Spec], target: Target) -> dict[Key, Family]:
     ops, configs = ops_of(specs), dict[Key, set[Config]]()
     for request in (request for spec in specs for request in spec.requests):
         key = (op := ops[request.variant.op]).signature.family(request.variant.lowest)
-        configs.setdefault(key, set()).update(candidates(op, key, target, request.strategies))
+        configs.setdefault(key, set()).update(allowed_configs(op, key, target, request.strategies))
     return {key: Family(ops[key.op], key, target, tuple(sorted(configs[key]))) for key in sorted(configs)}
 
 
@@ -66,7 +69,6 @@ def missing_tool(target: Target) -> str | None:
     return None
 
 
-@functools.cache
 def _tools(op: Op, target: Target) -> str:
     return digest(object_parts(op, target), link_parts(target))
 
@@ -83,7 +85,7 @@ def find_candidates(cache: Cache, family: Family, *, any_tools: bool = False) ->
     if not (any_tools or header["tools"] == _tools(family.op, family.target)):
         return None
     is_whole = {*configs, *failures} >= set(family.configs)
-    return Candidates(binary, configs, failures, header["versions"]) if is_whole else None
+    return Candidates(binary, configs, failures, header["versions"], header["fingerprints"]) if is_whole else None
 
 
 class _Assembly:
@@ -92,10 +94,15 @@ class _Assembly:
     def __init__(self, family: Family, compiler: Compiler) -> None:
         self._family, self._compiler, self.failures = family, compiler, dict[Config, str]()
         self._lowered: dict[Kernel, Callable[[], Lowered]] = {}
-        for plan in plan_objects(family.op, [family.kernels(family.configs)]):
+        for plan in plan_trials(family.op, family.target, family.kernels(family.configs)).objects:
             self._lowered |= zip(plan.kernels, compiler.lower(plan), strict=True)
+        found = dict.fromkeys(self._lowered, NO_CODE)
         for kernel, wait in self._lowered.items():
-            self._fails(kernel.config, wait)
+            try:
+                found[kernel] = wait().entry["fingerprint"]
+            except KernelError as error:
+                self._reject(kernel.config, error)
+        self.fingerprints = {str(each): config_fingerprint(family.kernels([each]), found) for each in family.configs}
 
     @property
     def configs(self) -> tuple[Config, ...]:
@@ -108,39 +115,45 @@ class _Assembly:
                 return self._link(self.configs)
             except KernelError as error:
                 named = [kernel.config for kernel in self._family.kernels(self.configs) if self._is_in(error, kernel)]
-                for suspects in (dict.fromkeys(named), self.configs):
-                    if [each for each in suspects if self._fails(each, functools.partial(self._link, [each]))]:
-                        break
-                else:
+                if not (
+                    self._reject_each_that_fails(dict.fromkeys(named)) or self._reject_each_that_fails(self.configs)
+                ):
                     raise
         return b""
 
     def _is_in(self, error: KernelError, kernel: Kernel) -> bool:
         return str(kernel) in error.reason or self._lowered[kernel]().entry["symbol"] in error.reason
 
-    def _fails(self, config: Config, step: Callable[[], object]) -> bool:
-        try:
-            step()
-        except KernelError as error:
-            self.failures.setdefault(config, f"it does not compile: {error.reason}")
-        return config in self.failures
+    def _reject(self, config: Config, error: KernelError) -> None:
+        self.failures.setdefault(config, f"it does not compile: {error.reason}")
+
+    def _reject_each_that_fails(self, suspects: Iterable[Config]) -> bool:
+        """Returns whether any did."""
+        before = len(self.failures)
+        for config in suspects:
+            try:
+                self._link([config])
+            except KernelError as error:
+                self._reject(config, error)
+        return len(self.failures) > before
 
     def _link(self, configs: Sequence[Config]) -> bytes:
-        op, kernels = self._family.op, sorted(self._family.kernels(configs))
-        groups = [tuple(kernels[at : at + GROUP_SIZE]) for at in range(0, len(kernels), GROUP_SIZE)]
-        objects = [self._compiler.compile([self._lowered[kernel]() for kernel in group]) for group in groups]
-        return link(LinkPlan(op, self._family.target, [ObjectPlan("", op, group) for group in groups], []), objects)
+        """Unlike a build, this keeps no objects, and lowers nothing again when a config is left out."""
+        plan = plan_trials(self._family.op, self._family.target, self._family.kernels(configs))
+        groups = [[self._lowered[kernel]() for kernel in item.kernels] for item in plan.objects]
+        return link(plan, list(map(self._compiler.compile, groups)))
 
 
 def make_candidates(cache: Cache, family: Family, compiler: Compiler) -> Candidates:
     """Compile and store them."""
     assembly = _Assembly(family, compiler)
     binary, configs, failures = assembly.library(), assembly.configs, assembly.failures
-    made = Candidates(binary, configs, failures, toolchain.compile_versions(family.target))
+    made = Candidates(binary, configs, failures, toolchain.compile_versions(family.target), assembly.fingerprints)
     header = {
         "configs": [config.to_json() for config in configs],
         "failures": [{**config.to_json(), "reason": reason} for config, reason in failures.items()],
         "versions": made.versions,
+        "fingerprints": made.fingerprints,
         "tools": _tools(family.op, family.target),
     }
     files.write_sealed(cache.candidates_path(family.name), files.encode(header) + binary)

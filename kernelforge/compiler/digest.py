@@ -4,10 +4,19 @@ import ast
 import functools
 import importlib.util
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelforge.store.files import checksum
+
+
+class Code(NamedTuple):
+    """What one module's source says."""
+
+    digest: str
+    #: The names that it imports. Some are not those of modules.
+    imports: Sequence[str]
 
 
 def digest(*parts: object) -> str:
@@ -24,32 +33,43 @@ def source_digest(module: str) -> str:
 
 def module_digests(module: str) -> dict[str, str]:
     """The parts of `source_digest`, by module."""
+    return reachable(module, read_module)
+
+
+def reachable(module: str, read: Callable[[str], Code | None]) -> dict[str, str]:
+    """The digest of a module, and of each one that it leads to within its own package and kernelforge."""
     roots = {module.partition(".")[0], "kernelforge"}
     seen: dict[str, str] = {}
     pending = [module]
     while pending:
         name = pending.pop()
-        if name in seen or name.partition(".")[0] not in roots or (path := _locate(name)) is None:
-            continue
-        package = name if path.name == "__init__.py" else name.rpartition(".")[0]
-        seen[name], imported = _read(path.read_bytes(), package)
-        pending += imported
+        if name not in seen and name.partition(".")[0] in roots and (code := read(name)):
+            seen[name] = code.digest
+            pending += code.imports
     return dict(sorted(seen.items()))
 
 
-def _locate(module: str) -> Path | None:
+def read_module(module: str, folders: Iterable[str | Path] | None = None) -> Code | None:
+    """`folders` are those of its top-level package, by default the ones that an import would use."""
     top, *rest = module.split(".")
-    spec = importlib.util.find_spec(top)
-    for folder in (spec and spec.submodule_search_locations) or ():
+    if folders is None:
+        spec = importlib.util.find_spec(top)
+        folders = spec.submodule_search_locations if spec else None
+    for folder in folders or ():
         base = Path(folder, *rest)
         for path in (base / "__init__.py", base.with_suffix(".py")):
             if path.is_file():
-                return path
+                return read_file(module, path)
     return None
 
 
+def read_file(module: str, path: Path) -> Code:
+    return _read(path.read_bytes(), module if path.name == "__init__.py" else module.rpartition(".")[0])
+
+
 @functools.cache
-def _read(source: bytes, package: str) -> tuple[str, list[str]]:
+def _read(source: bytes, package: str) -> Code:
+    """Tuning records of format 1 hold digests that were made this way, so it must not change."""
     imported: list[str] = []
 
     def plain(node: object) -> object:
@@ -62,7 +82,7 @@ def _read(source: bytes, package: str) -> tuple[str, list[str]]:
         fields = {name: plain(value) for name, value in ast.iter_fields(node) if value is not None and value != []}
         return [type(node).__name__, sorted(fields.items())]
 
-    return digest(plain(ast.parse(source))), imported
+    return Code(digest(plain(ast.parse(source))), imported)
 
 
 def _is_inert(node: object) -> bool:

@@ -1,16 +1,13 @@
 """Objects: grouping kernels into translation units, and the keys that those have."""
 
 import functools
-import importlib.util
 from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from kernelforge.compiler import toolchain
-from kernelforge.compiler.digest import digest, module_digests, source_digest
+from kernelforge.compiler.digest import digest, source_digest
+from kernelforge.compiler.sources import sources_of
 from kernelforge.frontend.declaration import Kernel, Op
-from kernelforge.frontend.loader import FOLDER, source_files
-from kernelforge.store.files import checksum
 from kernelforge.targets import Target
 
 # nvcc spends about a second on TileLang's headers in each translation unit, and a tenth of that on a kernel.
@@ -29,22 +26,9 @@ class ObjectPlan(NamedTuple):
         return f"{self.op.name}_{kernel.family.dtype}_{kernel.config.strategy}_{self.key[:10]}_{index}"
 
 
-@functools.cache
-def _source_digests(op: Op) -> dict[str, str]:
-    """Those of an op's kernel source and the helpers that it uses, by name."""
-    digests = module_digests(f"{op.package}.kernel")
-    if op.plugin and (package := importlib.util.find_spec(op.package)):
-        # There is no telling which of these a kernel reads.
-        folder = Path(next(iter(package.submodule_search_locations or ())))
-        native = sorted(path for path in source_files(folder) if path.suffix != ".py")
-        digests |= {path.relative_to(folder).as_posix(): checksum(path.read_bytes()) for path in native}
-    if op.plugin == FOLDER:
-        digests = dict(sorted((name.replace(op.package, op.name), each) for name, each in digests.items()))
-    return digests
-
-
 def kernel_source(op: Op) -> str:
-    return digest(sorted(_source_digests(op).values()))[:16]
+    """A digest of all the source that shapes an op's kernels. It is the same on a machine that has no compiler."""
+    return sources_of(op).digest
 
 
 @functools.cache
@@ -54,8 +38,11 @@ def _lowering_source() -> str:
 
 def object_parts(op: Op, target: Target) -> dict[str, str]:
     """What the keys of an op's objects have in common, by name."""
+    sources = sources_of(op)
+    torch = {"torch": toolchain.package_version("torch", "torch")} if sources.imports_torch else {}
     return {
-        **{f"the source of {name}": each[:16] for name, each in _source_digests(op).items()},
+        **sources.parts,
+        **torch,
         "kernelforge's lowering code": _lowering_source()[:16],
         "the op's signature": digest(op.signature)[:16],
         **toolchain.compile_versions(target),

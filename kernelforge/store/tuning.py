@@ -15,6 +15,7 @@ from kernelforge.progress import Progress
 from kernelforge.store import files
 from kernelforge.store.documents import check_format
 
+#: Readers pass over keys that they do not know, so a new key needs no new format.
 FORMAT = 1
 #: An op's file, or one that a writer has claimed.
 _FILE = re.compile(r"(\w+)\.json(\.[0-9a-f]{16})?")
@@ -35,7 +36,7 @@ class Record(NamedTuple):
     strategies: tuple[str, ...]
     #: The best config of each of those that had a correct one, winner first.
     timings: tuple[Timing, ...]
-    #: A digest of the kernel source that was measured.
+    #: A digest of the kernel source that was measured. It is empty where the strategies were of several sources.
     source: str
     versions: dict[str, str]
     #: Counts the times that this key was tuned.
@@ -46,6 +47,10 @@ class Record(NamedTuple):
     rejected: Mapping[Config, str] = MappingProxyType({})
     #: For each strategy, a digest of the configs that it had, and of a plugin's reference.
     searched: Mapping[str, str] = MappingProxyType({})
+    #: The fingerprint of each config that is timed or rejected, by its name. Records of kernelforge 0.1 have none.
+    fingerprints: Mapping[str, str] = MappingProxyType({})
+    #: For each strategy, a digest of the fingerprints of all its configs.
+    searched_code: Mapping[str, str] = MappingProxyType({})
 
     @property
     def point(self) -> Key:
@@ -70,6 +75,8 @@ class Record(NamedTuple):
             "measured_at": self.measured_at,
             "rejected": rejected,
             "searched": dict(sorted(self.searched.items())),
+            "fingerprints": dict(sorted(self.fingerprints.items())),
+            "searched_code": dict(sorted(self.searched_code.items())),
         }
         rest |= {name: value for name, value in optional.items() if value}
         return {**self.key.to_json(), "strategies": self.strategies, "timings": timings, **rest}
@@ -85,11 +92,19 @@ class Record(NamedTuple):
         if not (key.op.isidentifier() and slug(gpu)):
             raise ValueError("an op or a GPU has no plain name")
         return Record(
-            *(gpu, target, key, tuple(data["strategies"]), timings, data["source"], data["versions"]),
+            gpu=gpu,
+            target=target,
+            key=key,
+            strategies=tuple(data["strategies"]),
+            timings=timings,
+            source=data["source"],
+            versions=dict(data["versions"]),
             revision=int(data["revision"]),
             measured_at=int(data.get("measured_at", 0)),
             rejected={Config.from_json(each): str(each["reason"]) for each in data.get("rejected", ())},
             searched=dict(data.get("searched", {})),
+            fingerprints=dict(data.get("fingerprints", {})),
+            searched_code=dict(data.get("searched_code", {})),
         )
 
 
@@ -165,14 +180,16 @@ def latest(records: Iterable[Record]) -> list[Record]:
     """One for each point, whatever their order. Of copies of one measurement, the last is kept."""
 
     def rank(record: Record) -> tuple[object, ...]:
-        return record.measured_at, record.revision, record.timings, record.source, sorted(record.rejected.items())
+        measurement = record.measured_at, record.revision, record.timings
+        # An earlier kernelforge drops the fingerprints of a record that it copies.
+        return measurement, sorted(record.fingerprints.items()), record.source, sorted(record.rejected.items())
 
     by_point = {record.point: record for record in sorted(records, key=rank)}
     return sorted(by_point.values(), key=lambda record: record.key)
 
 
 def encode(records: list[Record]) -> bytes:
-    head = json.dumps({"format": FORMAT, "gpu": records[0].gpu, "target": records[0].target})[:-1]
+    head = json.dumps({"format": FORMAT, "gpu": records[0].gpu, "target": records[0].target}).removesuffix("}")
     lines = ",\n".join(json.dumps(record.to_json()) for record in records)
     return f'{head}, "records": [\n{lines}\n]}}\n'.encode()
 

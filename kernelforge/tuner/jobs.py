@@ -1,4 +1,4 @@
-"""What the tuner asks of a worker, and what it hears back. Only the worker imports torch."""
+"""What the tuner asks of a worker, and what it hears back."""
 
 from typing import NamedTuple
 
@@ -38,18 +38,3 @@ class Measured(NamedTuple):
     #: The best right config of each strategy, winner first.
     timings: tuple[Timing, ...]
     rejected: dict[Config, str]
-
-
-def describe(target: Target | None) -> Machine:
-    import torch
-
-    from kernelforge.tuner.device import find_device
-
-    device = find_device(target)
-    return Machine(device.model, device.target, str(torch.__version__))
-
-
-def measure(job: Job) -> Measured:
-    from kernelforge.tuner.measuring import Measurement
-
-    return Measurement(job).run()

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from kernelforge.compiler.buckets import plan_trials
 from kernelforge.compiler.build import Builder
-from kernelforge.compiler.link import LinkPlan
-from kernelforge.compiler.objects import plan_objects
 from kernelforge.errors import LaunchError
 from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.keys import Key
@@ -23,11 +22,17 @@ _NO_SCALARS: Mapping[str, object] = MappingProxyType({})
 
 
 class Trials(NamedTuple):
-    """A library that holds candidates and has no routes."""
+    """A library that has no routes, whose kernels are run by their index."""
 
     op: Op
     native: Native
     indices: Mapping[Kernel, int]
+
+    @staticmethod
+    def of(op: Op, binary: bytes, kernels: Iterable[Kernel]) -> "Trials":
+        """Map a library that was planned by `plan_trials`."""
+        indices = {kernel: index for index, kernel in enumerate(sorted(set(kernels)))}
+        return Trials(op, map_library(f"{op.name}-trials", binary), indices)
 
     def launcher(
         self,
@@ -75,8 +80,8 @@ def native_caller(
 
 
 def build_trials(builder: Builder, target: Target, kernels: Mapping[Op, Iterable[Kernel]]) -> dict[Op, Trials]:
-    plans = [LinkPlan(op, target, plan_objects(op, [group]), []) for op, group in kernels.items()]
+    plans = [plan_trials(op, target, group) for op, group in kernels.items()]
+    binaries = builder.link(plans)
     return {
-        plan.op: Trials(plan.op, map_library(f"{plan.op.name}-trials", binary), plan.kernel_indices())
-        for plan, binary in zip(plans, builder.link(plans), strict=True)
+        plan.op: Trials.of(plan.op, binary, plan.kernel_indices()) for plan, binary in zip(plans, binaries, strict=True)
     }

@@ -2,11 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from kernelforge.compiler.choose import candidates
+from kernelforge.compiler.choose import allowed_configs
 from kernelforge.compiler.digest import digest, module_digests
+from kernelforge.compiler.objects import kernel_source
+from kernelforge.compiler.staleness import has_todays_source
 from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Config, Key
 from kernelforge.spec import Spec, ops_of
@@ -40,18 +42,46 @@ class Point:
         by_strategy = itertools.groupby(self.configs, lambda config: config.strategy)
         return {name: digest(list(configs), _own_reference(self.op))[:8] for name, configs in by_strategy}
 
-    def is_answered_by(self, record: Record, source: str) -> bool:
-        """A record that does not say what it searched is taken to have searched what there is."""
-        if record.source != source:
+    def searched_code(self, fingerprints: Mapping[str, str]) -> dict[str, str]:
+        """Here and below, `fingerprints` has today's for each config, by its name."""
+        by_strategy = itertools.groupby(self.configs, lambda config: config.strategy)
+        return {name: digest([fingerprints[str(each)] for each in configs])[:16] for name, configs in by_strategy}
+
+    def is_answered_by(self, record: Record, fingerprints: Mapping[str, str] | None = None) -> bool:
+        """Without fingerprints, only a record of today's source can be known to answer."""
+        if not self._was_searched_by(record):
             return False
+        if has_todays_source(self.op, record):
+            return True
+        return fingerprints is not None and self.searched_code(fingerprints).items() <= record.searched_code.items()
+
+    def _was_searched_by(self, record: Record) -> bool:
+        """A record that does not say what it searched is taken to have searched what there is."""
         if record.searched:
             return self.searched.items() <= record.searched.items()
         return self.searched.keys() <= set(record.strategies) and not self.unserved(record)
+
+    def stamped(self, record: Record, fingerprints: Mapping[str, str]) -> Record:
+        """A record that is known to be of today's kernels, saying so."""
+        named = map(str, [*(timing.config for timing in record.timings), *record.rejected])
+        return record._replace(
+            source=kernel_source(self.op),
+            searched={**record.searched, **self.searched},
+            fingerprints={name: fingerprints[name] for name in named if name in fingerprints},
+            searched_code=self.searched_code(fingerprints),
+        )
 
     def unserved(self, record: Record) -> list[Config]:
         """The configs of the requests that are left with no right one."""
         right = {timing.config for timing in record.timings}
         return sorted({config for allowed in self.allowed if right.isdisjoint(allowed) for config in allowed})
+
+
+def _rounded_up(op: Op, key: Key) -> Key:
+    """The least key from this one on that a call can have."""
+    multiples = {dim.name: dim.multiple for dim in op.dims}
+    sizes = {name: (size + multiples[name] - 1) // multiples[name] * multiples[name] for name, size in key.dims}
+    return key.resized(**sizes)
 
 
 def find_points(specs: Iterable[Spec], target: Target) -> list[Point]:
@@ -61,28 +91,39 @@ def find_points(specs: Iterable[Spec], target: Target) -> list[Point]:
         ops = ops_of([spec])
         for request in spec.requests:
             op = ops[request.variant.op]
-            allowed = candidates(op, op.signature.family(request.variant.lowest), target, request.strategies)
+            allowed = allowed_configs(op, op.signature.family(request.variant.lowest), target, request.strategies)
             for bucket in request.buckets():
                 point = points.setdefault(bucket.highest, Point(op, bucket.highest))
-                point.low_ends.add(bucket.lowest)
+                point.low_ends.add(_rounded_up(op, bucket.lowest))
                 point.allowed.add(allowed)
     return sorted(points.values(), key=lambda point: (point.op.signature.family(point.key), point.key))
 
 
-def with_earlier(record: Record, earlier: Record | None) -> Record:
-    """What an earlier run found for the strategies that this one left out still holds."""
-    if earlier is None or earlier.source != record.source:
+def with_earlier(op: Op, record: Record, earlier: Record | None) -> Record:
+    """Keep what an earlier run found for the strategies that this one left out, unless that cannot be trusted again."""
+    if earlier is None:
         return record
     others = set(earlier.strategies).difference(record.strategies)
-    timings = record.timings
-    if kept := [timing for timing in earlier.timings if timing.config.strategy in others]:
-        timings = tuple(sorted([*timings, *kept], key=lambda timing: timing.microseconds))
+    is_current = has_todays_source(op, earlier)
+    if not is_current:
+        others &= earlier.searched_code.keys()
+    if not others:
+        return record
+    timings = [timing for timing in earlier.timings if timing.config.strategy in others]
+    rejected = {config: why for config, why in earlier.rejected.items() if config.strategy in others}
+    kept = {str(config) for config in (*(timing.config for timing in timings), *rejected)}
+
+    def only(names: set[str], old: Mapping[str, str]) -> dict[str, str]:
+        return {name: value for name, value in old.items() if name in names}
+
+    if timings:
+        record = record._replace(timings=tuple(sorted([*record.timings, *timings], key=lambda each: each.microseconds)))
     return record._replace(
+        # With no source, it is always judged by its fingerprints.
+        source=record.source if is_current else "",
         strategies=tuple(sorted({*record.strategies, *others})),
-        timings=timings,
-        rejected={
-            **{config: why for config, why in earlier.rejected.items() if config.strategy in others},
-            **record.rejected,
-        },
-        searched={**earlier.searched, **record.searched},
+        rejected={**rejected, **record.rejected},
+        searched={**only(others, earlier.searched), **record.searched},
+        fingerprints={**only(kept, earlier.fingerprints), **record.fingerprints},
+        searched_code={**only(others, earlier.searched_code), **record.searched_code},
     )

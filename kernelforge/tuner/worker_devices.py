@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 from kernelforge.compiler.choose import names_model
 from kernelforge.compiler.gpu import Gpu, present_gpu
 from kernelforge.errors import BuildError, printable, quote
-from kernelforge.keys import Config, Key
+from kernelforge.keys import Config
 from kernelforge.targets import CPU, Target, best_target
-from kernelforge.tuner import jobs
+from kernelforge.tuner import tasks
 from kernelforge.tuner.jobs import Job, Machine, Measured
 from kernelforge.workers.pool import call_again_if_killed
 from kernelforge.workers.process import LocalWorker, Worker, WorkerLostError
@@ -24,13 +24,15 @@ Place = TypeVar("Place")
 _JOBS_A_PROCESS = 500
 
 
-class Station:
+class DeviceWorker:
+    """The worker that has one device."""
+
     def __init__(self, worker: Worker) -> None:
         self._worker, self._jobs = worker, 0
         self.close = worker.close
 
     def describe(self, target: Target | None) -> Machine:
-        return call_again_if_killed(self._worker, jobs.describe, target)
+        return call_again_if_killed(self._worker, tasks.describe, target)
 
     def measure(self, job: Job, fatal: dict[Config, str]) -> Measured:
         """A config that takes the worker down is added to `fatal`, and a new worker measures the rest."""
@@ -42,20 +44,20 @@ class Station:
             if not (rest := tuple(config for config in job.configs if config not in rejected)):
                 return Measured((), rejected)
             try:
-                measured = call_again_if_killed(self._worker, jobs.measure, job._replace(configs=rest))
+                measured = call_again_if_killed(self._worker, tasks.measure, job._replace(configs=rest))
             except WorkerLostError as lost:
                 if lost.subject is None:
                     raise BuildError(f"{lost} in the reference of {job.key.op} at {job.key}") from None
-                config, key = cast(tuple[Config, Key], lost.subject)
-                fatal[config] = f"at {key}, it {lost.reason}"
+                config, case = cast(tuple[Config, str], lost.subject)
+                fatal[config] = f"at {case}, it {lost.reason}"
             else:
                 return measured._replace(rejected=rejected | measured.rejected)
 
 
-class Site(NamedTuple):
+class Devices(NamedTuple):
     machine: Machine
     #: Some may still be waiting for their GPU, or turn out to have another model.
-    stations: Sequence[Station]
+    workers: Sequence[DeviceWorker]
 
 
 def _gpu_of_node() -> Gpu | None:
@@ -88,32 +90,35 @@ def _cluster_workers(
 ) -> tuple[list[Worker], Target | None]:
     nodes = cluster.nodes()
     if target == CPU or not (target or model or any(node.gpus for node in nodes)):
-        return [cluster.worker_on(node, jobs.PRELOADED, gpus=0) for node in nodes if node.cores], CPU
+        return [cluster.worker_on(node, tasks.PRELOADED, gpus=0) for node in nodes if node.cores], CPU
     gpus = {}
     for node in (node for node in nodes if node.gpus):
         with contextlib.closing(cluster.worker_on(node, __name__, gpus=0)) as probe:
             gpus[node] = probe.call(_gpu_of_node)
     chosen = choose_places(gpus, target, model)
     target = target or best_target(cast(Gpu, gpus[chosen[0]]).capability)
-    return [cluster.worker_on(node, jobs.PRELOADED, gpus=1) for node in chosen for _ in range(node.gpus)], target
+    return [cluster.worker_on(node, tasks.PRELOADED, gpus=1) for node in chosen for _ in range(node.gpus)], target
 
 
 @contextlib.contextmanager
-def open_site(cluster: "Cluster | None", target: Target | None, model: str | None) -> Iterator[Site]:
-    """With no target, that of the GPU present, or else cpu. This returns once one station is ready."""
-    workers: Sequence[Worker] = [LocalWorker(jobs.PRELOADED)]
+def open_devices(cluster: "Cluster | None", target: Target | None, model: str | None) -> Iterator[Devices]:
+    """With no target, that of the GPU present, or else cpu. This returns once one worker is ready."""
+    processes: Sequence[Worker] = [LocalWorker(tasks.PRELOADED)]
     if cluster:
-        workers, target = _cluster_workers(cluster, target, model)
-    if not (stations := list(map(Station, workers))):
+        processes, target = _cluster_workers(cluster, target, model)
+    if not (workers := list(map(DeviceWorker, processes))):
         raise BuildError("the cluster has no node with a core")
-    threads = ThreadPoolExecutor(len(stations))
+    threads = ThreadPoolExecutor(len(workers))
     try:
-        first = next(as_completed([threads.submit(station.describe, target) for station in stations]))
+        first = next(as_completed([threads.submit(worker.describe, target) for worker in workers]))
         machine = first.result()
         if model and not names_model(model, machine.model):
             raise BuildError(f"--gpu names {quote(model)}, and the device is {printable(machine.model)}")
-        yield Site(machine, stations)
+        yield Devices(machine, workers)
     finally:
-        for station in stations:
-            station.close()
+        for worker in workers:
+            worker.close()
         threads.shutdown()
+
+
+open_site = open_devices

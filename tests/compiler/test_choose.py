@@ -78,3 +78,13 @@ def test_a_record_of_one_slow_strategy_does_not_displace_the_default(plan, own):
     add_record(own, "A", 64, DIRECT, tried=("direct",))
     assert plan() == {"1..64": Choice(VECTORS)}
     assert plan(extra=", strategies: direct") == {"1..64": Choice(DIRECT, "A")}
+
+
+def test_a_record_also_serves_down_to_half_its_size_along_the_other_ranged_dimensions(plan, own):
+    add_record(own, "A", 64, DIRECT, cols=7)
+    assert plan() == {"1..64": Choice(VECTORS)}
+    add_record(own, "A", 64, DIRECT, cols=15)
+    assert plan() == {"1..64": Choice(DIRECT, "A")}
+    add_record(own, "A", 16, VECTORS, cols=12)
+    add_record(own, "A", 2, DIRECT, cols=8)
+    assert plan() == {"1..2": Choice(DIRECT, "A"), "3..16": Choice(VECTORS, "A"), "17..64": Choice(DIRECT, "A")}

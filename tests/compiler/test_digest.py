@@ -9,6 +9,12 @@ from kernelforge.frontend.loader import known_ops
 from kernelforge.targets import CPU
 from tests.helpers import OPS, ROOT, VARIANTS, python
 
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
 KEYS = """
     from tests.compiler.test_digest import object_keys
     print(*object_keys().values())
@@ -24,22 +30,25 @@ def object_keys():
     return keys
 
 
+GLA = ["gla_decode", "gla_decode_inplace"]
+
+
 @pytest.mark.parametrize(
-    ("file", "addition", "rebuilt"),
+    ("file", "old", "new", "rebuilt"),
     [
-        ("ops/gla/kernel.py", "# A comment.", []),
-        ("ops/gla/reference.py", "X = 1", []),
-        ("ops/gla/kernel.py", "X = 1", ["gla_decode", "gla_decode_inplace"]),
-        ("ops/grouped_gemm/schedule.py", "X = 1", ["grouped_gemm"]),
-        ("ops/dsl.py", "X = 1", OPS),
-        ("compiler/glue.py", "X = 1", OPS),
+        ("ops/gla/kernel.py", "def build(", "# A comment.\ndef build(", []),
+        ("ops/gla/reference.py", "torch.exp", "torch.exp2", []),
+        ("ops/gla/kernel.py", "T.exp(", "T.exp2(", GLA),
+        ("ops/grouped_gemm/schedule.py", "T.min(", "T.max(", ["grouped_gemm"]),
+        ("ops/dsl.py", '"float32"', '"float64"', sorted(known_ops())),
+        ("compiler/lower.py", "opt_level=3", "opt_level=2", sorted(known_ops())),
     ],
 )
-def test_an_edit_in_a_copy_of_the_source_changes_only_the_keys_it_shapes(tmp_path, file, addition, rebuilt):
+def test_an_edit_in_a_copy_of_the_source_changes_only_the_keys_it_shapes(tmp_path, file, old, new, rebuilt):
     for folder in ("kernelforge", "specs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    with (tmp_path / "kernelforge" / file).open("a") as source:
-        source.write(addition + "\n")
+    edit(tmp_path / "kernelforge" / file, old, new)
+    rebuilt = [op for op in rebuilt if op in OPS]
     edited = python(KEYS, cwd=tmp_path, PYTHONHASHSEED=123).split()
     assert [op for (op, key), other in zip(object_keys().items(), edited, strict=True) if key != other] == rebuilt
 

@@ -4,7 +4,7 @@ import pytest
 
 from kernelforge import CacheError
 from kernelforge.keys import Config, Key
-from kernelforge.store.tuning import Record, Timing, read_records, write_records
+from kernelforge.store.tuning import Record, Timing, merge_records, read_records, write_records
 
 
 def record(rows, microseconds=1.0):
@@ -19,6 +19,15 @@ def test_records_are_sorted_one_to_a_line_and_the_later_one_wins(tmp_path):
     assert read_records(tmp_path, "add") == [record(2), record(3), record(10, 0.5)._replace(revision=2)]
     (path,) = tmp_path.glob("*/*")
     assert (path.relative_to(tmp_path).as_posix(), len(path.read_text().splitlines())) == ("some-gpu/add.json", 5)
+
+
+def test_fingerprints_are_added_keys_and_outlast_a_copy_that_lacks_them(tmp_path):
+    full = record(1)._replace(source="a", fingerprints={"direct(lanes=1)": "1f"}, searched_code={"direct": "2e"})
+    for folder, order in (("one", [full, record(1)]), ("other", [record(1), full])):
+        for each in order:
+            merge_records(tmp_path / folder, [each])
+        assert read_records(tmp_path / folder, "add") == [full]
+    assert (tmp_path / "one" / "some-gpu" / "add.json").read_text().startswith('{"format": 1,')
 
 
 def test_racing_writers_lose_nothing(tmp_path):

@@ -95,6 +95,7 @@ def test_a_killed_worker_rejects_nothing_and_new_configs_or_a_new_reference_are_
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_measuring_begins_while_other_families_compile(cache, tmp_path):
     """The second family's kernel is not lowered until the first has a record."""
     cli("new", tmp_path / "axpy")
