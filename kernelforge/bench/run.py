@@ -10,7 +10,7 @@ from kernelforge.bench.ceilings import Ceilings, measure_ceilings
 from kernelforge.bench.host import HostTime, measure_host
 from kernelforge.compiler.buckets import by_priority
 from kernelforge.compiler.build import Builder
-from kernelforge.compiler.choose import Chooser, candidates
+from kernelforge.compiler.choose import Chooser, allowed_configs
 from kernelforge.errors import BuildError
 from kernelforge.frontend.checks import WrongResultError
 from kernelforge.frontend.declaration import Kernel, Op
@@ -126,14 +126,14 @@ def _check(trials: Trials, key: Key, scalars: Scalars, kernels: Iterable[Kernel]
     case = Case(trials.op, key, device.torch, scalars)
     for kernel in sorted(kernels):
         try:
-            case.check(trials.launcher(kernel, scalars=scalars))
+            case.check(trials.launcher(kernel, scalars=scalars, workspace=case.workspace))
         except WrongResultError as error:
             raise BuildError(f"{kernel.config} is wrong at {key.op} {case}, so nothing was timed: {error}") from None
 
 
 def _by_strategy(op: Op, key: Key, allowed: tuple[str, ...], chooser: Chooser, device: Device) -> dict[str, Kernel]:
     family = op.signature.family(key)
-    names = sorted({config.strategy for config in candidates(op, family, device.target, allowed)})
+    names = sorted({config.strategy for config in allowed_configs(op, family, device.target, allowed)})
     if len(names) == 1:
         return {}
     return {name: _kernel(op, key, chooser.choose(key, (name,)), device) for name in names}

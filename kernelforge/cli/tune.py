@@ -19,7 +19,7 @@ from kernelforge.store import tuning
 from kernelforge.store.cache import Cache
 from kernelforge.targets import CPU, Target
 from kernelforge.tuner.search import Search, Tuned
-from kernelforge.tuner.worker_devices import open_site
+from kernelforge.tuner.worker_devices import open_devices
 
 _FAILURES_SHOWN = 5
 _MOST_SECONDS = 1_000_000
@@ -64,13 +64,13 @@ def tune(
     specs, terminal = find_specs(spec_names), Terminal()
     wanted = measured_target(specs, target)
     with options.joined(address) as cluster:
-        with open_site(cluster, wanted, gpu) as site:
-            model, target, _ = site.machine
+        with open_devices(cluster, wanted, gpu) as devices:
+            model, target, _ = devices.machine
             if wanted is None and target == CPU:
                 terminal.notice("found no GPU, so this measures the cpu target")
             specs = measurable(specs, target, terminal)
             builder = Builder(cache, models=[model], jobs=jobs, cluster=cluster, progress=terminal)
-            tuned = Search(builder, specs, site, timeout=timeout).run(force=force, deadline=deadline)
+            tuned = Search(builder, specs, devices, timeout=timeout).run(force=force, deadline=deadline)
         _report_problems(tuned, terminal)
         built = None if missing_tool(target) else builder.build([(spec, target) for spec in specs])
     if not built:

@@ -55,7 +55,7 @@ def alignment(function: Node, pointer: Node) -> int:
 
 
 def written_pointers(function: Node) -> set[Node]:
-    """Those that it stores to, sets or changes atomically. The tuner finds the writes that go through other intrinsics."""
+    """Those that it stores to, sets or changes atomically. The tuner finds the writes of other intrinsics."""
     written = {store.buffer.data for store in nodes(function.body, tirx.BufferStore)}
     for call in nodes(function.body, tirx.Call):
         if callee(call) == MEMSET:

@@ -30,9 +30,6 @@ def allowed_configs(op: Op, family: Key, target: Target, strategies: tuple[str, 
     return tuple(config for config in configs if config.strategy in strategies) or configs
 
 
-candidates = allowed_configs
-
-
 def names_model(wanted: str, gpu: str) -> bool:
     """Whether a name given by a user, such as H100, stands for a GPU model."""
     return f"-{slug(wanted)}-" in f"-{slug(gpu)}-"

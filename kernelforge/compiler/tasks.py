@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from kernelforge.compiler import toolchain
+from kernelforge.compiler import reads, toolchain
 from kernelforge.compiler.flags import Setting
 from kernelforge.compiler.lowered import Lowered
 from kernelforge.compiler.objects import object_parts
@@ -32,15 +32,20 @@ def _check_alike(wanted: dict[str, str], found: dict[str, str]) -> None:
 
 
 def lower_kernel(parcel: Parcel, parts: dict[str, str], kernel: Kernel, name: str) -> Lowered:
+    if parcel.plugin:
+        reads.watch()
     op = parcel.open()
     _check_alike(parts, object_parts(op, kernel.target))
     from kernelforge.compiler.lower import lower
 
     try:
-        return lower(op.package, op.signature, kernel, name)
+        lowered = lower(op.package, op.signature, kernel, name)
     except Exception as error:
         reason = str(error) if isinstance(error, BuildError) else describe_error(error, op.package)
         raise KernelError(f"lower {kernel}", reason) from None
+    if op.plugin:
+        reads.check(op)
+    return lowered
 
 
 def compile_source(versions: dict[str, str], target: Target, text: str, setting: Setting) -> bytes:

@@ -9,12 +9,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kernelforge.errors import PoolCopyWarning
+
 NAME = "_copy"
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-class PoolCopyWarning(UserWarning):
-    """A compiled graph copies a pool, since nothing else gives it the right values."""
 
 
 def copy_bits(destination: Tensor, source: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from kernelforge.runtime import docstrings, wrapper_source
 from kernelforge.runtime.arguments import check_tensor, plain_bool
 from kernelforge.runtime.dispatch import Dispatcher
+from kernelforge.runtime.loads import Load
 from kernelforge.runtime.native import DRY_RUN, selecting
 from kernelforge.signature import Signature
 
@@ -22,15 +23,15 @@ from kernelforge.signature import Signature
 class _Traced(ModuleType):
     """An op's traced form, which is made on first use. It is a module for the reason that `Kernels` is one."""
 
-    def __init__(self, dispatcher: Dispatcher, mode: int, handle: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, mode: int, load: Load) -> None:
         super().__init__(f"kernelforge.{dispatcher.signature.op}")
-        self._dispatcher, self._mode, self._handle = dispatcher, mode, handle
+        self._dispatcher, self._mode, self._load = dispatcher, mode, load
 
     @functools.cached_property
     def call(self) -> Callable[..., Any]:
         from kernelforge.runtime.tracing import make_traced
 
-        return make_traced(self._dispatcher.signature, make_wrapper(self._dispatcher, self._mode), self._handle)
+        return make_traced(self._dispatcher.signature, make_wrapper(self._dispatcher, self._mode), self._load)
 
 
 def _check(signature: Signature, name: str) -> str:
@@ -79,8 +80,8 @@ def _body(signature: Signature, mode: int) -> list[str]:
     ]
 
 
-def make_wrapper(dispatcher: Dispatcher, mode: int, handle: int | None = None) -> Callable[..., Any]:
-    """With the `handle` of a loaded release, the function hands a call that is being traced to a torch op."""
+def make_wrapper(dispatcher: Dispatcher, mode: int, load: Load | None = None) -> Callable[..., Any]:
+    """With the `load` that it belongs to, the function hands a call that is being traced to a torch op."""
     signature, body = dispatcher.signature, _body(dispatcher.signature, mode)
     names: dict[str, Any] = {
         "_type": type,
@@ -92,11 +93,11 @@ def make_wrapper(dispatcher: Dispatcher, mode: int, handle: int | None = None) -
         "_blame": dispatcher.blame,
         "_fail": dispatcher.fail if mode & DRY_RUN else dispatcher.recover,
     }
-    if handle is not None:
+    if load is not None:
         # Every tracer would see a call's allocation, and not its launch. Most of them are dispatch modes.
         names["_in_jit_trace"] = getattr(torch._C, "_is_tracing", bool)
         names["_dispatch_modes"] = getattr(torch._C, "_len_torch_dispatch_stack", torch.compiler.is_compiling)
-        names |= {"_in_dynamo": torch.compiler.is_dynamo_compiling, "_traced": _Traced(dispatcher, mode, handle)}
+        names |= {"_in_dynamo": torch.compiler.is_dynamo_compiling, "_traced": _Traced(dispatcher, mode, load)}
         passed = ", ".join(signature.arguments)
         body.insert(0, f"if _in_dynamo() or _dispatch_modes() or _in_jit_trace(): return _traced.call({passed})")
     wrapper = wrapper_source.define(signature, docstrings.header(signature), body, names)

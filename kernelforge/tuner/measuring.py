@@ -13,7 +13,6 @@ from kernelforge.frontend.number_formats import bits
 from kernelforge.frontend.reference import Scalars
 from kernelforge.keys import Config, Key
 from kernelforge.runtime.arguments import allocate
-from kernelforge.runtime.native import map_library
 from kernelforge.store.tuning import Timing
 from kernelforge.tuner.case import Case, StrayWriteError
 from kernelforge.tuner.device import find_device
@@ -38,11 +37,10 @@ class Measurement:
         self._job, self._op, self._device = job, job.op.open(), find_device(job.target)
         signature = self._op.signature
         families = signature.expand(signature.family(job.key))
-        kernels = sorted(Kernel(family, config, job.target) for family in families for config in job.library.configs)
-        native = map_library(f"{self._op.name}-candidates", job.library.binary)
+        kernels = [Kernel(family, config, job.target) for family in families for config in job.library.configs]
+        self._trials = Trials.of(self._op, job.library.binary, kernels)
         # TVM-FFI's handler prints a long trace, and may hang in it.
         signal.signal(signal.SIGSEGV, signal.SIG_DFL)
-        self._trials = Trials(self._op, native, {kernel: index for index, kernel in enumerate(kernels)})
         flops, traffic = _SPEEDS[self._device.torch.type]
         seconds = self._op.flops(job.key) / flops + self._op.bytes_moved(job.key) / traffic
         default_timeout = round(_PATIENCE + _SLOWNESS * seconds)
@@ -93,7 +91,8 @@ class Measurement:
         return best
 
     def _passes(self, case: Case, config: Config, repeats: int) -> bool:
-        launch = self._trials.launcher(self._kernel(case.key, config), scalars=case.scalars)
+        kernel = self._kernel(case.key, config)
+        launch = self._trials.launcher(kernel, scalars=case.scalars, workspace=case.workspace)
 
         def run(*tensors: Sequence[torch.Tensor]) -> None:
             # The time limit is for each run.

@@ -70,7 +70,7 @@ def _launch(
     inputs: Sequence[torch.Tensor],
     outputs: Sequence[torch.Tensor],
 ) -> None:
-    call = native_caller(op, native, case.key, kernel, scalars=case.scalars)
+    call = native_caller(op, native, case.key, kernel, scalars=case.scalars, workspace=case.workspace)
     failure = call(*inputs, *outputs)
     if failure and kernel is not None and failure.startswith("layout"):
         raise _RefusedError

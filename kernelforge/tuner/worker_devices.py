@@ -119,6 +119,3 @@ def open_devices(cluster: "Cluster | None", target: Target | None, model: str | 
         for worker in workers:
             worker.close()
         threads.shutdown()
-
-
-open_site = open_devices

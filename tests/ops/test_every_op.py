@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 
 from kernelforge import ArgumentError, KernelMissError, LaunchError
 from kernelforge.compiler.build import Builder
-from kernelforge.compiler.choose import candidates
+from kernelforge.compiler.choose import allowed_configs
 from kernelforge.frontend.declaration import Kernel
 from kernelforge.frontend.loader import known_ops
 from kernelforge.runtime.arguments import allocate
@@ -71,7 +71,8 @@ def test_every_config_is_right_and_keeps_within_its_tensors(op, device, target, 
     keys = [key for variant in VARIANTS if variant.op == op for key in ends_of(variant)]
     wanted = {
         key: [
-            Kernel(family, c, chip) for c in (*candidates(declared, family, chip), *declared.view_configs(family, chip))
+            Kernel(family, c, chip)
+            for c in (*allowed_configs(declared, family, chip), *declared.view_configs(family, chip))
         ]
         for key in keys
         for family in [declared.signature.family(key)]
