@@ -8,7 +8,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 # Tests start many processes, which should find bytecode, and torch's threads would spin against the other worker.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: install demo cross generated test test-slow lint
+.PHONY: install demo cross generated records test test-slow lint
 
 install: $(VENV)/installed
 
@@ -30,6 +30,9 @@ cross: install
 generated: install
 	$(BIN)/python tools/stubs.py
 	$(BIN)/kernelforge schema > docs/spec.schema.json
+
+records: install
+	$(BIN)/python tools/refresh_records.py
 
 lint: install
 	$(BIN)/ruff check .
