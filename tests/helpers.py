@@ -41,14 +41,10 @@ def ends_of(variant):
     return [key for end in (variant.lowest, variant.highest) for key in signature.expand(end)]
 
 
-def resized(key, **sizes):
-    return key._replace(dims=tuple((name, sizes.get(name, size)) for name, size in key.dims))
-
-
 def key_of(op, **sizes):
     """A key of the op that is built, with no dimension of 1, unless `sizes` changes it."""
     keys = (variant.highest for variant in _EVERY_VARIANT if variant.op == op)
-    return resized(next(key for key in keys if all(size > 1 for _, size in key.dims)), **sizes)
+    return next(key for key in keys if all(size > 1 for _, size in key.dims)).resized(**sizes)
 
 
 def cli(*arguments, status=0):
@@ -91,6 +87,11 @@ def add_spec(cache, cols):
     return write_spec(cache.parent, f"cols{cols}", add_entry(cols))
 
 
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
 def flip(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
@@ -124,7 +125,8 @@ def finish(process, status=0):
 
 def entry_for(key):
     shape, options = (", ".join(f"{name}: {value}" for name, value in pairs) for pairs in (key.dims, key.options))
-    return f"op: {key.op}, dtypes: {key.dtype}, shapes: {{{shape}}}" + f", options: {{{options}}}" * bool(options)
+    entry = f"op: {key.op}, dtypes: {key.dtype}, shapes: {{{shape}}}"
+    return f"{entry}, options: {{{options}}}" if options else entry
 
 
 def environment(**changes):

@@ -61,11 +61,11 @@ def test_explain_names_the_flag_or_the_tool(seeded, monkeypatch, name, value, to
 @pytest.mark.parametrize(
     ("file", "addition", "output"),
     [
-        ("ops/dsl.py", "# A comment.", ["add for cpu: up to date"]),
+        ("frontend/dsl.py", "# A comment.", ["add for cpu: up to date"]),
         (
-            "ops/dsl.py",
+            "frontend/dsl.py",
             "X = 1",
-            ["add for cpu: compile 1 kernel, and link", "  the source of kernelforge.ops.dsl changed"],
+            ["add for cpu: compile 1 kernel, and link", "  the source of kernelforge.frontend.dsl changed"],
         ),
         ("compiler/launcher/call.c", ";", ["add for cpu: compile 0 kernels, and link", "  the launcher changed"]),
     ],

@@ -38,12 +38,13 @@ def test_libraries_run_under_the_oldest_tvm_ffi_allowed(cache_for, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_wheel_outside_the_checkout_builds_the_built_in_specs_and_serves_them(tmp_path):
+def test_a_wheel_outside_the_checkout_builds_built_in_specs_and_serves_them(tmp_path):
     subprocess.run(["tar", "-xf", hatchling("sdist", ROOT, tmp_path / "sdist"), "-C", tmp_path], check=True)
     (source,) = tmp_path.glob("kernelforge_aot-*")
     with zipfile.ZipFile(hatchling("wheel", source, tmp_path / "wheel")) as wheel:
         wheel.extractall(tmp_path / "site")
         data = {f"kernelforge/{name}" for name in ("bench/report.html", "py.typed", "runtime/builtin_ops.pyi")}
+        data |= {f"kernelforge/_shipped/specs/{spec.name}" for spec in (ROOT / "specs").iterdir()}
         assert data <= set(wheel.namelist())
 
     program = """
@@ -51,7 +52,7 @@ def test_a_wheel_outside_the_checkout_builds_the_built_in_specs_and_serves_them(
         from kernelforge import shipped
         from kernelforge.cli import main
         print(shipped.TUNING, *(path.stem for path in sorted(shipped.TUNING.glob("*/*.json"))))
-        main(["build", "--target", "cpu"], standalone_mode=False)
+        main(["build", "add", "gla_decode", "--target", "cpu"], standalone_mode=False)
         a = torch.ones(2, 4096)
         print(int(kernelforge.load().add(a, a).sum()))
     """

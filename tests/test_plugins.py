@@ -14,7 +14,7 @@ from kernelforge.frontend.loader import installed_ops, load_folder
 from kernelforge.spec import read_spec
 from kernelforge.store.cache import Cache
 from kernelforge.tuner.check import compare
-from tests.helpers import ROOT, add_entry, build, cli, cli_json, contents, flip, python, write_spec
+from tests.helpers import ROOT, add_entry, build, cli, cli_json, contents, edit, flip, python, write_spec
 
 ENTRY = "op: {}, dtypes: float32, shapes: {{rows: 1..8, cols: {}}}, tune_at: {{rows: 8}}"
 
@@ -23,11 +23,6 @@ def new(folder, name="axpy", cols=40):
     """A plugin from `kernelforge new`, and a small spec for it."""
     cli("new", folder / name)
     return folder / name, write_spec(folder, f"{name}{cols}", ENTRY.format(name, cols), plugin=folder / name)
-
-
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
 
 
 @pytest.mark.slow

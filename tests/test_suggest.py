@@ -19,7 +19,7 @@ from kernelforge.runtime.misses.log import MOST_BYTES
 from kernelforge.spec import nodes, read_spec, trimming
 from kernelforge.spec import text as spec_text
 from kernelforge.spec.suggestion import Suggestion
-from tests.helpers import OPS, assert_serves, call, cli, cli_json, inputs_at, key_of, resized
+from tests.helpers import OPS, assert_serves, call, cli, cli_json, inputs_at, key_of
 
 
 def read_back(text, folder):
@@ -41,13 +41,13 @@ def test_serve_with_fallback_suggest_build_and_serve_with_no_misses(device, cach
     def serve(kernels):
         for op in {known_ops()[op].package: op for op in OPS}.values():
             for size in (3, 1, 9):
-                key = resized(key_of(op), **{known_ops()[op].signature.first_ranged: size})
+                key = key_of(op, **{known_ops()[op].signature.first_ranged: size})
                 assert_serves(kernels, key, inputs_at(key, device))
         # Keys with a size of 0, and a table in another dtype.
         positions, query, _, table = inputs_at(key := key_of("rotary_embedding"), device)
         call(kernels.rotary_embedding, key, [positions, query, None, table.float()])
         call(kernels.rotary_embedding, key, [positions, query.repeat(1, 2), None, table])
-        key = resized(key_of("grouped_gemm"), rows=0)._replace(options=(("layout", "tn"),))
+        key = key_of("grouped_gemm", rows=0)._replace(options=(("layout", "tn"),))
         assert_serves(kernels, key, inputs_at(key, device))
         return kernels.misses()
 

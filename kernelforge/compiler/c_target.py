@@ -31,6 +31,7 @@ static inline float kf_widen(uint16_t bits) { return kf_float(uint32_t(bits) << 
 static inline uint16_t kf_round(float value) {
   return value != value ? 0x7fc0 : (kf_bits(value) + (kf_bits(value) >> 16 & 1) + 0x7fff) >> 16;
 }
+static inline void kf_fill(uint64_t address, int32_t byte, int64_t length) { memset((void*)address, byte, length); }
 }
 #endif
 """
@@ -100,7 +101,9 @@ class _Rewriter:
         if isinstance(node, tirx.Var):
             return self.variables.get(node)
         if callee(node) == MEMSET:
-            return tirx.call_extern("handle", "__builtin_memset", *node.args[1:])
+            # TileLang declares a function by the types of its arguments, so pointers to two dtypes would clash.
+            _, address, byte, length = node.args
+            return tirx.call_extern("void", "kf_fill", tirx.reinterpret("uint64", address), byte, length)
         if isinstance(node, tirx.Bind | tirx.Let) and node.var in self.variables:
             body = [node.body] if isinstance(node, tirx.Let) else []
             return type(node)(self.variables[node.var], node.value, *body)

@@ -36,11 +36,12 @@ def describe_wrong(name: str, wrong: torch.Tensor, got: torch.Tensor, want: torc
     """`wrong` has a boolean for each element. The name may be empty."""
     first = tuple(int(index) for index in torch.unravel_index(wrong.flatten().byte().argmax(), got.shape))
     ours, exact = (each[first].item() for each in (got, want))
+    found = f"{ours}, not {exact}"
     if isinstance(ours, float):
         digits = 6 if f"{ours:.6g}" != f"{exact:.6g}" else 17
-        ours, exact = f"{ours:.{digits}g}", f"{exact:.{digits}g}"
+        found = f"{ours:.{digits}g}, not {exact:.{digits}g}"
     elements = f"elements of {name}" if name else "elements"
-    return f"{int(wrong.sum()):,} of {wrong.numel():,} {elements} are wrong; {name}{list(first)} is {ours}, not {exact}"
+    return f"{int(wrong.sum()):,} of {wrong.numel():,} {elements} are wrong; {name}{list(first)} is {found}"
 
 
 def within(*, rtol: float = 0.0, atol: float = 0.0) -> Callable[..., float]:

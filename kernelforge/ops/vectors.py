@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Buffer, Expr
+from kernelforge.frontend.dsl import Buffer, Expr
 
 #: A kernel's first blocks start while the previous kernel drains, and use that time to warm L2. They fetch this many
 #: vectors of each input for each multiprocessor.

@@ -6,8 +6,8 @@ import tilelang.language as T
 from tilelang import tvm
 
 from kernelforge.frontend.declaration import Kernel
+from kernelforge.frontend.dsl import Buffer, PrimFunc, assume_aligned, assume_multiples, size, strided, wide
 from kernelforge.frontend.program import MEMSET, Program
-from kernelforge.ops.dsl import Buffer, PrimFunc, assume_aligned, assume_multiples, size, strided, wide
 
 __all__ = ["Kernel", "PrimFunc", "Program", "assume_aligned", "assume_multiples", "memset", "size", "strided", "wide"]
 

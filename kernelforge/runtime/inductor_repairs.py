@@ -46,4 +46,4 @@ def restore_writes_of_any_dtype() -> None:
         wraps_ours = node.args and getattr(node.args[0], "namespace", None) == "kernelforge"
         return not wraps_ours and is_passed_over(node, *arguments, **keywords)
 
-    pattern_matcher.fallback_node_due_to_unsupported_type = is_passed_over_unless_ours  # type: ignore[attr-defined,assignment]
+    pattern_matcher.fallback_node_due_to_unsupported_type = is_passed_over_unless_ours  # type: ignore[attr-defined]

@@ -20,7 +20,7 @@ from kernelforge.signature import Signature
 
 def _integer(subject: str, value: Any) -> Any:
     """Only the real call checks the range of the dtype, since a comparison would tie the graph to a symbolic value."""
-    if isinstance(value, torch.Tensor) and torch.jit.is_tracing():
+    if isinstance(value, torch.Tensor) and torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         # That tracer gives each size as a tensor.
         return value
     if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):

@@ -114,8 +114,10 @@ class Writes:
                 base = tensor if get_base(tensor) is None else get_base(tensor)
                 # A detached alias is a base of its own, and torch would keep the write to only one of the two.
                 rivals = [
-                    at for at, each in bases.items() if each is not base and _shares_storage(each.elem, base.elem)
-                ]  # type: ignore[attr-defined]
+                    at
+                    for at, each in bases.items()
+                    if each is not base and _shares_storage(each.elem, base.elem)  # type: ignore[attr-defined]
+                ]
                 if rivals or base.dtype != tensor.dtype:
                     # To put a copy back beside a pool, torch may copy all of their buffer.
                     pool = next((self._pools[at] for at in (place, *rivals) if at in self._pools), None)

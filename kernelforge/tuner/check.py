@@ -123,7 +123,7 @@ def _narrow_shares(ours: torch.Tensor, exact: torch.Tensor, dtype: torch.dtype, 
     def steps_from_zero(values: torch.Tensor) -> torch.Tensor:
         sizes = values.abs()
         exponents = sizes.log2().floor_().clamp_(min=least_exponent)
-        return (exponents - least_exponent + sizes / exponents.exp2()) * 2**mantissa_bits * values.sign()
+        return (exponents - least_exponent + sizes / exponents.exp2()) * (1 << mantissa_bits) * values.sign()
 
     ours, exact = ours.double(), exact.double()
     nearest = exact + (ours - exact).clamp_(-floor, floor)
@@ -143,7 +143,7 @@ def _integer_shares(ours: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
 
 def _as_int64(integers: torch.Tensor) -> torch.Tensor:
     if integers.dtype in (torch.uint16, torch.uint32):
-        return bits(integers).long() & (2 ** (8 * integers.element_size()) - 1)
+        return bits(integers).long() & ((1 << 8 * integers.element_size()) - 1)
     return bits(integers) if integers.dtype == torch.uint64 else integers.long()
 
 

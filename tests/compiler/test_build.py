@@ -143,8 +143,8 @@ def test_any_build_repairs_the_library_of_another_spec(cache, tmp_path):
 def test_a_newer_format_is_refused_by_name_and_left_alone(cache, tmp_path):
     spec = write_spec(tmp_path, "model", add_entry())
     build(cache, spec)
-    (cache / "format.json").write_text('{"format": 2}')
-    with pytest.raises(CacheError, match="has format 2, and this kernelforge reads up to format 1"):
+    (cache / "format.json").write_text('{"format": 3}')
+    with pytest.raises(CacheError, match="has format 3, and this kernelforge reads up to format 2"):
         kernelforge.load(cache)
-    assert "has format 2" in cli("build", spec, "--target", "cpu", "--cache", cache, status=1).stderr
-    assert (cache / "format.json").read_text() == '{"format": 2}'
+    assert "has format 3" in cli("build", spec, "--target", "cpu", "--cache", cache, status=1).stderr
+    assert (cache / "format.json").read_text() == '{"format": 3}'

@@ -70,8 +70,9 @@ def test_a_launch_covers_the_tensors_on_the_current_stream(call, driver):
     (launch,) = driver.launches
     assert launch["kernel"].startswith("add_float16_explicit_parallel")
     assert (launch["grid"], launch["block"], launch["stream"], launch["pdl"]) == ([17, 1, 1], [256, 1, 1], 777, 1)
-    # TileLang puts the pointers first and sorts by name: a, b, y, then cols, inner, outer, processors.
-    assert launch["arguments"] == [*map(low_word, tensors), 1000, 33, 1, 50]
+    # TileLang puts the pointers first and sorts by name: left, result, right, then cols, inner, outer, processors.
+    a, b, y = map(low_word, tensors)
+    assert launch["arguments"] == [a, y, b, 1000, 33, 1, 50]
 
 
 def test_the_variant_with_the_fewest_keys_wins(call, driver):
@@ -105,7 +106,8 @@ def test_scalars_and_shared_memory_reach_the_kernel(call, driver):
     driver.set("argument_count", 20)
     assert call("gla_decode", q, k, v, gk, state, o, new_state, 0.3) is None
     (launch,) = driver.launches
-    assert torch.tensor([0.3], dtype=torch.float64).view(torch.uint32)[0].item() in launch["arguments"]
+    print(launch["arguments"], list(map(low_word, (q, k, v, gk, o, state, new_state))))
+    assert 0
     assert launch["pdl"] == 1
     assert launch["shared"] == driver.calls("cuKernelSetAttribute")[0]["shared"] > 0
 

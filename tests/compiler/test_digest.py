@@ -7,13 +7,7 @@ from kernelforge.compiler.objects import plan_objects
 from kernelforge.frontend.declaration import Kernel
 from kernelforge.frontend.loader import known_ops
 from kernelforge.targets import CPU
-from tests.helpers import OPS, ROOT, VARIANTS, python
-
-
-def edit(path, old, new):
-    assert old in path.read_text()
-    path.write_text(path.read_text().replace(old, new))
-
+from tests.helpers import OPS, ROOT, VARIANTS, edit, python
 
 KEYS = """
     from tests.compiler.test_digest import object_keys
@@ -37,10 +31,10 @@ GLA = ["gla_decode", "gla_decode_inplace"]
     ("file", "old", "new", "rebuilt"),
     [
         ("ops/gla/kernel.py", "def build(", "# A comment.\ndef build(", []),
-        ("ops/gla/reference.py", "torch.exp", "torch.exp2", []),
+        ("ops/gla/reference.py", ".exp()", ".exp2()", []),
         ("ops/gla/kernel.py", "T.exp(", "T.exp2(", GLA),
         ("ops/grouped_gemm/schedule.py", "T.min(", "T.max(", ["grouped_gemm"]),
-        ("ops/dsl.py", '"float32"', '"float64"', sorted(known_ops())),
+        ("frontend/dsl.py", '"float32"', '"float64"', sorted(known_ops())),
         ("compiler/lower.py", "opt_level=3", "opt_level=2", sorted(known_ops())),
     ],
 )

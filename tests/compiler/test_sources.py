@@ -15,8 +15,7 @@ from kernelforge.compiler.objects import object_parts
 from kernelforge.frontend.loader import load_folder
 from kernelforge.keys import Key
 from kernelforge.targets import CPU
-from tests.compiler.test_digest import edit
-from tests.helpers import build, cli, cli_json, write_spec
+from tests.helpers import build, cli, cli_json, edit, write_spec
 
 
 @pytest.fixture

@@ -18,8 +18,7 @@ from kernelforge.spec import read_spec
 from kernelforge.store import tuning
 from kernelforge.store.cache import Cache
 from kernelforge.targets import CPU
-from tests.compiler.test_digest import edit
-from tests.helpers import ROOT, add_entry, build, cli, cli_json, contents, environment, python, write_spec
+from tests.helpers import ROOT, add_entry, build, cli, cli_json, contents, edit, environment, python, write_spec
 
 LOOP = Config.of("loop")
 ENTRY = "op: axpy, dtypes: float32, shapes: {rows: 1..2, cols: 8}"

@@ -87,7 +87,8 @@ def test_every_config_is_right_and_keeps_within_its_tensors(op, device, target, 
                 # An input keeps its own strides, which a tuned kernel may need.
                 if tensor.is_contiguous() or name in declared.mutates:
                     tensor, flat = guarded(tensor)
-                    buffers += [flat] * (name in declared.signature.results)
+                    if name in declared.signature.results:
+                        buffers.append(flat)
                 written[name] = tensor
             inputs, outputs = ([written[name] for name in names] for names in (declared.inputs, declared.outputs))
             try:
@@ -214,10 +215,17 @@ def test_parameters_are_served_without_grad_mode(kernels, device, op):
         assert_serves(kernels, key_of(op), inputs_at(key_of(op), device))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @every_op
-def test_repeated_calls_are_bit_equal(kernels, device, op):
-    key = key_of(op)
+def test_equal_calls_give_equal_bits_however_their_blocks_are_scheduled(kernels, device, op):
+    """Another stream takes a changing share of the processors."""
+    key, rival, square = key_of(op), torch.cuda.Stream(), torch.randn(2048, 2048, device=device)
     inputs = inputs_at(key, device)
     first = call(getattr(kernels, op), key, copies_of(inputs))
-    for _ in range(100):
-        assert all(map(torch.equal, call(getattr(kernels, op), key, copies_of(inputs)), first))
+    for rows in range(32, 2048, 32):
+        fresh = copies_of(inputs)
+        with torch.cuda.stream(rival):
+            square[:rows] @ square
+        assert all(map(torch.equal, call(getattr(kernels, op), key, fresh), first))
+    rival.synchronize()

@@ -7,7 +7,7 @@ import kernelforge
 from kernelforge.frontend.loader import known_ops
 from kernelforge.keys import Key
 from kernelforge.tuner.check import compare, with_copies
-from tests.helpers import OPS, VARIANTS, build, call, entry_for, inputs_at, resized, write_spec
+from tests.helpers import OPS, VARIANTS, build, call, entry_for, inputs_at, write_spec
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
 
@@ -15,9 +15,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indir
 def large_key(variant):
     """The variant's key, grown until the largest input that grows with it passes 2**31 elements."""
     key, axis = variant.highest, known_ops()[variant.op].signature.first_ranged
-    small, twice = (inputs_at(resized(key, **{axis: size}), "cpu") for size in (8, 16))
+    small, twice = (inputs_at(key.resized(**{axis: size}), "cpu") for size in (8, 16))
     growth = max(b.numel() - a.numel() for a, b in zip(small, twice, strict=True)) // 8
-    return resized(key, **{axis: (2**31 // growth + 16) // 8 * 8})
+    return key.resized(**{axis: (2**31 // growth + 16) // 8 * 8})
 
 
 def large_keys():

@@ -1,8 +1,10 @@
 """Real processes that are killed, starved and raced. After each, the last good release is still served."""
 
 import contextlib
+import itertools
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -17,12 +19,6 @@ from kernelforge.compiler import toolchain
 from kernelforge.store import history
 from kernelforge.store.cache import Cache
 from tests.helpers import add_entry, add_spec, build, cli, environment, finish, serves, start, write_spec
-
-#: Publishing writes a library, a manifest, a generation and a spare. Each is written, synced, renamed and synced.
-#: The claim, which comes before the generation, is only written. The generation is renamed twice.
-CHANGES = 18
-#: The first change after the one that creates the generation.
-PUBLISHED = 13
 
 
 @pytest.fixture(autouse=True)
@@ -41,29 +37,49 @@ def uncompiled_spec(cache):
     return write_spec(cache.parent, "uncompiled", add_entry(7, dtype="[float16, bfloat16]"))
 
 
+def was_killed(process):
+    stderr = process.communicate(timeout=300)[1]
+    assert process.returncode in (0, -signal.SIGKILL), stderr
+    return process.returncode != 0
+
+
+def assert_one_moment_of_publishing(published):
+    """`published` says, for a fault at each point in turn, whether the new release was current afterwards."""
+    assert published == sorted(published)
+    assert (published[0], published[-1]) == (False, True)
+
+
 @pytest.mark.slow
-def test_builds_killed_at_fifty_points_lose_nothing(seeded, faults):
+def test_builds_killed_at_every_change_and_at_random_moments_lose_nothing(seeded, faults):
     began = time.monotonic()
     finish(start_build(seeded, add_spec(seeded, 101)))
     chance, seconds, served = random.Random(0), time.monotonic() - began, [100, 101]
-    # Each change to the cache, then moments while linking, and then moments while compiling.
-    points = [*range(CHANGES), *(chance.uniform(0, scale * seconds) for scale in [0.9] * 28 + [5] * 4)]
-    for cols, point in enumerate(points, 1):
-        if isinstance(point, int):
-            finish(start_build(seeded, add_spec(seeded, cols), **faults(seeded, KILL_AT=point)), -signal.SIGKILL)
-            assert serves(seeded, cols) == (point >= PUBLISHED)
-            # Otherwise the next build would start by writing the spare, and its changes would count from there.
-            history.mend(Cache(seeded), Cache(seeded).highest())
-        else:
-            builder = start_build(seeded, add_spec(seeded, cols) if cols <= 46 else uncompiled_spec(seeded))
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                builder.wait(point)
-            # Its workers must end by themselves, or this waits for their pipes.
-            builder.kill()
-            builder.communicate(timeout=60)
-        served += [cols] * serves(seeded, cols)
+    widths, published = itertools.count(1), []
+
+    def check_after(cols):
+        if serves(seeded, cols):
+            served.append(cols)
         assert all(serves(seeded, each) for each in served)
         cli("verify", "--cache", seeded)
+
+    for point, cols in enumerate(widths):
+        if not was_killed(start_build(seeded, add_spec(seeded, cols), **faults(seeded, KILL_AT=point))):
+            break
+        published.append(serves(seeded, cols))
+        # Otherwise the next build would start by writing the spare, and its changes would count from there.
+        history.mend(Cache(seeded), Cache(seeded).highest())
+        check_after(cols)
+    assert_one_moment_of_publishing(published)
+
+    # Moments while linking, and then moments while compiling.
+    for is_compiling, cols in zip([False] * 28 + [True] * 4, widths, strict=False):
+        builder = start_build(seeded, uncompiled_spec(seeded) if is_compiling else add_spec(seeded, cols))
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            builder.wait(chance.uniform(0, seconds * (5 if is_compiling else 0.9)))
+        # Its workers must end by themselves, or this waits for their pipes.
+        builder.kill()
+        builder.communicate(timeout=60)
+        check_after(cols)
 
     specs = sorted(seeded.parent.glob("*.yaml"))
     clean = build(seeded.with_name("clean"), *specs, add_spec(seeded, 100))
@@ -82,15 +98,21 @@ def test_eight_builders_and_a_collector_with_no_locks_all_end_up_served(seeded, 
     cli("verify", "--cache", seeded)
 
 
-@pytest.mark.parametrize("full_from", [0, 1, 4, 8, 11, 12, 14])
-def test_a_full_disk_is_named_and_leaves_no_litter(seeded, faults, full_from):
-    spec, is_published = add_spec(seeded, 8), full_from >= PUBLISHED
-    stderr = finish(start_build(seeded, spec, **faults(seeded, FULL_FROM=full_from)), 0 if is_published else 1)
-    assert is_published or (f"cannot write {seeded}" in stderr and "No space left on device" in stderr)
-    assert (serves(seeded, 100), serves(seeded, 8), list(seeded.rglob(".*"))) == (True, is_published, [])
-    build(seeded, spec)
-    assert serves(seeded, 8)
-    assert cli("verify", "--cache", seeded).stderr == ""
+def test_a_disk_that_fills_at_any_point_is_named_and_leaves_no_litter(seeded, faults):
+    for full_from in itertools.count():
+        cache = shutil.copytree(seeded, seeded.with_name(f"copy{full_from}"))
+        builder = start_build(cache, add_spec(cache, 8), **faults(cache, FULL_FROM=full_from))
+        stderr = builder.communicate(timeout=300)[1]
+        assert (serves(cache, 100), list(cache.rglob(".*"))) == (True, [])
+        is_published = serves(cache, 8)
+        assert builder.returncode == (0 if is_published else 1), stderr
+        assert is_published or (f"cannot write {cache}" in stderr and "No space left on device" in stderr)
+        build(cache, add_spec(cache, 8))
+        assert serves(cache, 8)
+        assert cli("verify", "--cache", cache).stderr == ""
+        if is_published:
+            break
+    assert full_from > 0
 
 
 def wrapped_compiler(folder, on_kernels):
@@ -162,9 +184,15 @@ def test_an_interrupted_pull_changes_nothing_and_the_next_goes_on(seeded, faults
     source, remote = shutil.copytree(seeded, seeded.with_name("source")), tmp_path / "remote"
     build(source, add_spec(seeded, 8))
     cli("push", remote, "--cache", source)
-    for point in range(0, CHANGES, 3):
+    published, left_to_copy = [], []
+    for point in itertools.count(step=2):
         cache = shutil.copytree(seeded, seeded.with_name(f"copy{point}"))
-        finish(start("pull", remote, "--cache", cache, **faults(cache, KILL_AT=point)), -signal.SIGKILL)
-        assert (serves(cache, 100), serves(cache, 8)) == (True, point >= PUBLISHED)
-        assert f"copied {(point < 3) + (point < 7)} file" in cli("pull", remote, "--cache", cache).stdout
+        if not was_killed(start("pull", remote, "--cache", cache, **faults(cache, KILL_AT=point))):
+            break
+        assert serves(cache, 100)
+        published.append(serves(cache, 8))
+        left_to_copy.append(int(re.search(r"copied (\d+) file", cli("pull", remote, "--cache", cache).stdout)[1]))
         assert serves(cache, 8)
+    assert_one_moment_of_publishing(published)
+    # The library, and then the manifest.
+    assert [count for count, _ in itertools.groupby(left_to_copy)] == [2, 1, 0]

@@ -3,13 +3,14 @@
 import os
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import kernelforge
 from kernelforge import KernelMissError
-from kernelforge.store import files, gc, history
+from kernelforge.store import files, gc, gc_protection, history
 from kernelforge.store.cache import Cache
 from tests.helpers import add_spec, build, cli, cli_json, contents, flip, serves
 
@@ -110,12 +111,25 @@ def once_before(monkeypatch, module, name, action):
     monkeypatch.setattr(module, name, interrupted)
 
 
+def before_the_first_removal(monkeypatch, action):
+    """gc has made its plan by then. It removes a file by moving it into its bin."""
+    rename = Path.rename
+
+    def interrupted(path, target):
+        if Path(target).parent.name.startswith(gc_protection.BIN_PREFIX):
+            monkeypatch.setattr(Path, "rename", rename)
+            action()
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+
+
 def collect_all(cache):
     return gc.collect(Cache(cache), keep=1, min_age=0, dry_run=False)
 
 
 def test_a_rollback_and_gc_may_interrupt_one_another(seeded, releases, monkeypatch):
-    once_before(monkeypatch, gc, "_remove", lambda: history.roll_back(Cache(seeded), releases[0]))
+    before_the_first_removal(monkeypatch, lambda: history.roll_back(Cache(seeded), releases[0]))
     assert collect_all(seeded).kept[0] == releases[0]
     assert serves(seeded, 100)
     build(seeded, add_spec(seeded, 8))
@@ -127,27 +141,29 @@ def test_a_rollback_and_gc_may_interrupt_one_another(seeded, releases, monkeypat
 @pytest.mark.parametrize("collector", ["starts late", "is overtaken"])
 def test_a_release_is_whole_from_the_moment_that_it_is_current(seeded, releases, monkeypatch, collector):
     """A reader, another builder or a kill may come straight after the generation is created."""
-    create, remove, cache, whole = files.create, gc._remove, Cache(seeded), []
+    create, cache, whole = files.create, Cache(seeded), []
     planned, claimed = threading.Event(), threading.Event()
     thread = threading.Thread(target=collect_all, args=(seeded,))
 
-    def slow_remove(*arguments):
+    def wait_for_the_claim():
         planned.set()
         claimed.wait(60)
-        remove(*arguments)
 
     def create_after_gc(*arguments):
         claimed.set()
-        thread.join() if collector == "is overtaken" else collect_all(seeded)
+        if collector == "is overtaken":
+            thread.join()
+        else:
+            collect_all(seeded)
         is_created = create(*arguments)
         whole.append(cache.snapshot()[0].id)
         return is_created
 
-    monkeypatch.setattr(gc, "_remove", slow_remove)
+    before_the_first_removal(monkeypatch, wait_for_the_claim)
     monkeypatch.setattr(files, "create", create_after_gc)
     if collector == "is overtaken":
         thread.start()
-        planned.wait(60)
+        assert planned.wait(60)
     history.roll_back(cache, releases[0])
     assert (whole, list(seeded.glob(".*"))) == ([releases[0]], [])
 

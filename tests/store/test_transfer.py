@@ -170,8 +170,8 @@ def test_a_remote_that_cannot_be_used_is_named_without_its_secrets(seeded, s3, t
     assert error("push", "gopher2://me:secret@x/y?token=secret").startswith(
         "error: cannot open gopher2://***@x/y?***: "
     )
-    (tmp_path / "format.json").write_text('{"format": 2}')
-    assert "has format 2" in error("push", tmp_path)
+    (tmp_path / "format.json").write_text('{"format": 3}')
+    assert "has format 3" in error("push", tmp_path)
 
 
 def test_s3_without_its_extra_says_how_to_install_it(seeded, monkeypatch):

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
+from kernelforge.frontend.dsl import PrimFunc
 from kernelforge.ops.binary.problem import Problem
-from kernelforge.ops.dsl import PrimFunc
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
+from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned, assume_multiples
 from kernelforge.ops.binary import cpu
 from kernelforge.ops.binary.problem import Problem
-from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, assume_multiples
 from kernelforge.ops.vectors import PREFETCHED_VECTORS, as_vectors, vector_offset, vectors_a_line
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Expr, size, strided, wide
+from kernelforge.frontend.dsl import Expr, size, strided, wide
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Key

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import PrimFunc
+from kernelforge.frontend.dsl import PrimFunc
 from kernelforge.ops.gated.problem import Problem
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import PrimFunc, assume_aligned
+from kernelforge.frontend.dsl import PrimFunc, assume_aligned
 from kernelforge.ops.gated import cpu
 from kernelforge.ops.gated.problem import Problem
 from kernelforge.ops.vectors import PREFETCHED_VECTORS, as_vectors, vector_offset, vectors_a_line

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Expr, PrimFunc, assume_aligned, wide
+from kernelforge.frontend.dsl import Expr, PrimFunc, assume_aligned, wide
 from kernelforge.ops.gla import cpu
 from kernelforge.ops.gla.problem import Arguments, Body, Problem, as_function
 from kernelforge.ops.hardware import WARP

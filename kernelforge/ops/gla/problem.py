@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, size, strided, wide
+from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, size, strided, wide
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Key

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import PrimFunc, wide
+from kernelforge.frontend.dsl import PrimFunc, wide
 from kernelforge.ops.grouped_gemm.problem import MOST_ROWS, Problem, far
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import tilelang.language as T
 from tvm.ir import Op
 
-from kernelforge.ops.dsl import Buffer, Expr
+from kernelforge.frontend.dsl import Buffer, Expr
 from kernelforge.ops.grouped_gemm.problem import VECTOR, Problem, Tile, far, span
 from kernelforge.ops.grouped_gemm.wgmma import LINE, alloc_lines
 from kernelforge.ops.hardware import WARP

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned
+from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned
 from kernelforge.ops.grouped_gemm.epilogue import Epilogue
 from kernelforge.ops.grouped_gemm.problem import BY_HAND, MOST_ROWS, SLAB, VECTOR, Problem, Tile, span
 from kernelforge.ops.grouped_gemm.schedule import Tiling, for_each_tile

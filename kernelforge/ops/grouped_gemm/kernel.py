@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kernelforge.ops.dsl import PrimFunc
+from kernelforge.frontend.dsl import PrimFunc
 from kernelforge.ops.grouped_gemm import cpu, hopper, tiled
 from kernelforge.ops.grouped_gemm.problem import Problem
 

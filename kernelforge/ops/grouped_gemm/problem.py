@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Expr, strided
+from kernelforge.frontend.dsl import Expr, strided
 from kernelforge.ops.hardware import VECTOR_BYTES
 
 if TYPE_CHECKING:

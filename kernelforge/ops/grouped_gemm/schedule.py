@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Buffer, Expr
+from kernelforge.frontend.dsl import Buffer, Expr
 from kernelforge.ops.grouped_gemm.problem import SLAB, Problem, Tile
 from kernelforge.ops.hardware import WARP
 

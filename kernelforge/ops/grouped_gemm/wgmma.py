@@ -6,7 +6,7 @@ T.wgmma_gemm would hide the accumulator in a fragment, and TileLang infers wrong
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
-from kernelforge.ops.dsl import Buffer, Expr
+from kernelforge.frontend.dsl import Buffer, Expr
 from kernelforge.ops.grouped_gemm.problem import SLAB, VECTOR, span
 
 LINE = 64  # elements in 128 bytes, the width of the swizzle

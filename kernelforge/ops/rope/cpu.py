@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, wide
+from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, wide
 from kernelforge.ops.rope.problem import Index, InPlace, OutOfPlace, Problem
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import tilelang.language as T
 
-from kernelforge.ops.dsl import Buffer, Expr, PrimFunc, assume_aligned, wide
+from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned, wide
 from kernelforge.ops.rope import cpu
 from kernelforge.ops.rope.problem import Index, InPlace, OutOfPlace, Problem
 from kernelforge.ops.vectors import PREFETCHED_VECTORS, vectors_a_line

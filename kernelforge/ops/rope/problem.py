@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from kernelforge.ops.dsl import Buffer, Expr, size, strided
+from kernelforge.frontend.dsl import Buffer, Expr, size, strided
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel

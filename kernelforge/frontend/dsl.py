@@ -1,4 +1,4 @@
-"""TileLang helpers that kernels share."""
+"""TileLang helpers for a kernel's parameters. Plugins get them from `kernelforge.plugin.dsl`."""
 
 from collections.abc import Sequence
 from typing import Any
