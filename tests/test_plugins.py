@@ -300,7 +300,7 @@ def test_each_kernel_that_the_launcher_cannot_express_is_refused_with_its_reason
         "clears_input": "it writes to its input x",
         "adds_to_input": "it writes to its input x",
         "not_a_function": "must return a function made with @T.prim_func, not str",
-        "raises": "kernel.py:21: ValueError: no such luck",
+        "raises": "kernel.py:27: ValueError: no such luck",
     }
     spec = write_spec(tmp_path, "s", ENTRY.format("unlaunchable", 32), plugin="unlaunchable")
     *notes, error = cli(

@@ -21,7 +21,7 @@ def publish(cache: Cache, release: Release, number: int, restores: int | None = 
     with gc_protection.claim(cache.path, needed):
         manifest = _check(cache, release)
         cache.prepare(release)
-        if cache.highest() >= number or not files.create(cache.generation_path(number), generation.to_bytes()):
+        if cache.highest() >= number or not _create(cache, number, generation):
             return False
     # Where machines share a volume that is slow to show one another's changes, two may have created it.
     with contextlib.suppress(CacheError):
@@ -32,6 +32,17 @@ def publish(cache: Cache, release: Release, number: int, restores: int | None = 
         _write_spare(cache, number, generation, manifest)
     # `gc` frees old numbers, so creating one does not prove that it is the highest.
     return cache.highest() == number
+
+
+def _create(cache: Cache, number: int, generation: Generation) -> bool:
+    try:
+        return files.create(cache.generation_path(number), generation.to_bytes())
+    except CacheError:
+        # Syncing the folder comes last. Where only that failed, the release is being served.
+        with contextlib.suppress(CacheError):
+            if cache.generation(number) == generation:
+                return True
+        raise
 
 
 def make_current(cache: Cache, release: Release, restores: int | None = None) -> None:

@@ -106,8 +106,10 @@ def test_scalars_and_shared_memory_reach_the_kernel(call, driver):
     driver.set("argument_count", 20)
     assert call("gla_decode", q, k, v, gk, state, o, new_state, 0.3) is None
     (launch,) = driver.launches
-    print(launch["arguments"], list(map(low_word, (q, k, v, gk, o, state, new_state))))
-    assert 0
+    assert launch["arguments"][:7] == [*map(low_word, (gk, k, new_state, o, q, state, v))]
+    # Then come the batch, the strides of gk and k, processors, the strides of q, scale, and those of v and state.
+    scale = torch.tensor([0.3], dtype=torch.float64).view(torch.uint32)[0].item()
+    assert launch["arguments"][7:] == [3, 128, 64, 128, 64, 50, 128, 64, scale, 128, 64, 4096, 8192]
     assert launch["pdl"] == 1
     assert launch["shared"] == driver.calls("cuKernelSetAttribute")[0]["shared"] > 0
 

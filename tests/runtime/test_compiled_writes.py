@@ -172,8 +172,15 @@ def test_cloned_and_detached_parts_of_a_product_at_one_token(kernels, device, ba
     """With a plain custom op, Inductor puts each of these writes in the wrong place."""
     parts = [("clone", "clone"), ("detach", "detach"), ("alias", "detach")]
     steps = [Step("fused qkv", "product", (), each) for each in parts] + [Step("pool", "input", ("layer", "clone"))]
-    with compiling_afresh():
+    with compiling_afresh(), pytest.warns(kernelforge.PoolCopyWarning, match="gla_decode_inplace: pool is a pool"):
         assert_as_eager(kernels, device, steps, tokens=1, dynamic=False, backend=backend)
+
+
+@pytest.mark.filterwarnings("error::kernelforge.PoolCopyWarning")
+def test_a_layer_of_a_pool_is_written_where_it_lies(kernels, device):
+    with compiling_afresh():
+        steps = [Step("pool", "input", ("layer",))]
+        assert_as_eager(kernels, device, steps, tokens=3, dynamic=False, backend="inductor")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -2,6 +2,12 @@ import tilelang.language as T
 
 from kernelforge.plugin.dsl import Program, memset, size
 
+#: TileLang nests each `elif` deeper, and Python limits that. So each of these has an `if` of its own.
+OWN_BODIES = {
+    *("host_loop", "host_store", "no_kernel", "tall_grid", "outside_header", "clears_input", "adds_to_input"),
+    *("writes_input", "persistent_l2", "growing_shared"),
+}
+
 
 @T.macro
 def _copy(source, result, threads=32):
@@ -32,33 +38,33 @@ def build(kernel):
         if strategy == "host_loop":
             for _ in T.serial(rows):
                 _copy(x, y)
-        elif strategy == "host_store":
+        if strategy == "host_store":
             _copy(x, y)
             y[0, 0] = 1
-        elif strategy == "no_kernel":
+        if strategy == "no_kernel":
             memset(y)
-        elif strategy == "tall_grid":
+        if strategy == "tall_grid":
             with T.Kernel(1, 70_000, threads=32) as (_, row):
                 y[row, T.get_thread_binding()] = 0
-        elif strategy == "outside_header":
+        if strategy == "outside_header":
             with T.Kernel(rows, threads=32, prelude='#include "/usr/share/outside.h"') as row:
                 y[row, T.get_thread_binding()] = 0
-        elif strategy == "clears_input":
+        if strategy == "clears_input":
             memset(x)
             _copy(x, y)
-        elif strategy == "adds_to_input":
+        if strategy == "adds_to_input":
             with T.Kernel(rows, threads=32) as row:
                 T.atomic_add(x[row, 0], y[row, 0])
-        elif strategy == "writes_input":
+        if strategy == "writes_input":
             _copy(y, x)
-        elif strategy in ("persistent_l2", "growing_shared"):
+        if strategy in ("persistent_l2", "growing_shared"):
             with T.Kernel(rows, threads=32) as row:
                 staged = T.alloc_shared((rows if strategy == "growing_shared" else 1, 32), "float32")
                 if strategy == "persistent_l2":
                     T.annotate_l2_hit_ratio({x: 0.9})
                 staged[row % staged.shape[0], T.get_thread_binding()] = x[row, T.get_thread_binding()]
                 y[row, T.get_thread_binding()] = staged[row % staged.shape[0], 31 - T.get_thread_binding()]
-        else:
+        if strategy not in OWN_BODIES:
             _copy(x, y, 2048 if strategy == "many_threads" else 32)
 
     flags = {"outside_folder": "-I/usr/share", "bad_flag": "--no-such-flag"}.get(strategy, ())
