@@ -37,7 +37,11 @@ def build(kernel):
             step(x, middle, rows, adds=strategy in ("cleared", "uncleared"), shift=shift)
             step(middle, y, rows, shift=-shift, more=1, waits=strategy != "second_never_waits")
 
-    return staged
+    @T.prim_func
+    def direct(x: x_, y: y_):
+        step(x, y, rows, more=1)
+
+    return direct if strategy == "one" else staged
 
 
 @T.macro
