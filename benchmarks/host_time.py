@@ -23,8 +23,9 @@ from kernelforge.runtime import serving
 from kernelforge.tuner.race import medians
 
 ROWS, COLS, VARIANTS, ROUNDS = 16, 4096, 1000, 201
-#: A plugin that gives x + 1 in one launch, or in two with a workspace between them.
+#: A plugin that gives x + 1 in each of these ways.
 STAGED = Path(__file__).parent.parent / "tests" / "plugins" / "steps"
+STRATEGIES = {"one launch": "one", "two launches": "twice", "two launches and a workspace": "two"}
 
 
 @triton.jit
@@ -86,7 +87,7 @@ def compare_adds() -> None:
 def compare_launches() -> None:
     x, y = torch.randn(2, ROWS, 256, device="cuda").unbind()
     samples = {}
-    for name, strategy in (("one launch", "one"), ("two launches and a workspace", "two")):
+    for name, strategy in STRATEGIES.items():
         entry = f"{{op: staged, dtypes: float32, strategies: {strategy}, shapes: {{rows: 1..{2 * ROWS}, cols: 256}}}}"
         staged = kernelforge.load(build(f"plugins: {json.dumps(str(STAGED))}\nkernels: {entry}")).staged
         for form, keywords in (("allocating", {}), ("out=", {"out": y})):

@@ -42,6 +42,13 @@ def test_a_tensor_of_each_dtype_is_read_and_written(kernels, device, dtype):
 
 
 @pytest.mark.slow
+def test_they_compile_for_gpus(cache, tmp_path):
+    build(cache, write_spec(tmp_path, "variety", *ENTRIES, plugin="variety"), target="sm_90a")
+    built = cli_json("ls", "--cache", cache)["variants"]
+    assert {row["dtype"] for row in built if row["op"] == "reverse"} == DTYPES.keys()
+
+
+@pytest.mark.slow
 def test_the_tuner_checks_each_dtype(target, cache, tmp_path):
     spec = write_spec(tmp_path, "reverse", REVERSE, plugin="variety")
     points = cli_json("tune", spec, "--target", target, "--cache", cache)["points"]

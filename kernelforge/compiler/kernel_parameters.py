@@ -137,8 +137,9 @@ def _check_scalar(name: str, scalar: Scalar, found: str) -> None:
 def _check_tensor(name: str, tensor: Tensor, buffer: Node, *, is_cuda: bool) -> None:
     dtype, rank = DTYPES[tensor.dtype], tensor.rank
     allowed, reason = [dtype.unpacked or dtype.name, *dtype.aliases], ""
-    if not is_cuda and dtype.kind == "float" and dtype.item_bytes == 1:
-        allowed, reason = ["uint8"], f", since TileLang has no {dtype.name} on cpu"
+    is_narrow_float = dtype.kind == "float" and dtype.item_bytes == 1
+    if dtype.name.endswith("fnuz") or (is_narrow_float and not is_cuda):
+        allowed, reason = ["uint8"], f", since TileLang has no {dtype.name} on {'CUDA' if is_cuda else 'cpu'}"
     if str(buffer.dtype) not in allowed or (len(buffer.shape), len(buffer.strides)) != (rank, rank):
         raise BuildError(f"its parameter {name} must be a {allowed[0]} tensor with {rank} dimensions{reason}")
 

@@ -160,6 +160,12 @@ class Writes:
 
     def run(self, real: Function, *arguments: Any) -> Any:
         """Make the views, and call the op."""
+        if len(arguments) == self._schema.count + 1 and not self._schema.is_packed:
+            # The usual call has no views and no clones. A refused one has launched nothing, and is dealt with below.
+            try:
+                return real(*arguments)
+            except ArgumentError:
+                pass
         call = self._parse(arguments)
         if call.originals:
             # No compiler has replaced the clones, so their values are not taken on trust.

@@ -49,12 +49,12 @@ def test_inductors_code_runs_in_a_new_process(cache_for, target, device, tmp_pat
     program = """
         import sys, torch, kernelforge
         from torch._inductor import CompiledArtifact, standalone_compile
-        from torch.fx.experimental.proxy_tensor import make_fx
         cache, path, device, step = sys.argv[1:]
         kernels, x = kernelforge.load(cache), torch.ones(4, 64, device=device)
         if step == "save":
             def backend(graph, inputs):
-                compiled = standalone_compile(graph, inputs, dynamic_shapes="from_tracing_context")
+                fakes = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+                compiled = standalone_compile(graph, fakes, dynamic_shapes="from_tracing_context")
                 compiled.save(path=path, format="unpacked")
                 return compiled
             def model(x):
@@ -79,16 +79,19 @@ def test_a_graph_never_runs_another_op_of_the_same_name(seeded, tmp_path):
     cli("new", tmp_path / "add")
     build(other, write_spec(tmp_path, "other", add_entry(100), plugin=tmp_path / "add"))
     program = """
-        import sys, torch, kernelforge
+        import sys
+        # torch logs the cause, and raises an error of its own.
+        sys.stderr = sys.stdout
+        import torch, kernelforge
         kernelforge.load(sys.argv[1])
         try:
             torch.export.load(sys.argv[2])
         except Exception as error:
-            while error.__context__ and not isinstance(error, kernelforge.CacheError):
-                error = error.__context__
-            print(error)
+            print("refused:", error)
     """
-    assert "has another declaration or other kernel source" in python(program, other, saved)
+    printed = python(program, other, saved)
+    assert "refused:" in printed
+    assert "has another declaration or other kernel source" in printed
 
 
 def test_a_release_that_is_loaded_serves_its_own_graphs_and_no_other_is_guessed(seeded, tmp_path):

@@ -40,8 +40,10 @@ def build(kernel):
     @T.prim_func
     def direct(x: x_, y: y_):
         step(x, y, rows, more=1)
+        if strategy == "twice":
+            step(x, y, rows, more=1)
 
-    return direct if strategy == "one" else staged
+    return direct if strategy in ("one", "twice") else staged
 
 
 @T.macro

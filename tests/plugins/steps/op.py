@@ -3,7 +3,7 @@
 from kernelforge.plugin import Config, Dim, Op, Tensor
 
 API_VERSION = 2
-STRATEGIES = ("two", "one", "second_never_waits", "cleared", "branches", "vast", "uncleared", "spills")
+STRATEGIES = ("two", "one", "twice", "second_never_waits", "cleared", "branches", "vast", "uncleared", "spills")
 OPS = [
     Op(
         name="staged",

@@ -16,7 +16,7 @@ def build(kernel):
 def _reverse(kernel, threads):
     n, known = size("n"), DTYPES[kernel.family.dtype]
     dtype = known.aliases[0] if known.lanes > 1 else known.name
-    if not kernel.target.is_cuda and known.kind == "float" and known.item_bytes == 1:
+    if known.kind == "float" and known.item_bytes == 1 and (dtype.endswith("fnuz") or not kernel.target.is_cuda):
         dtype = "uint8"
 
     @T.prim_func
