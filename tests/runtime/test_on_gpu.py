@@ -185,7 +185,7 @@ def test_tma_descriptors_clusters_and_the_multiprocessor_count(device, target, c
     for x in (buffer[:1, :64], buffer[:333, 64:], buffer[:, :64].contiguous()):
         ranks = torch.arange(len(x), device=device)[:, None] // 64 % 2
         assert torch.equal(kernels.widen(x), x.float() + (ranks + processors))
-    with pytest.raises(ArgumentError, match=r"no kernel takes x .* % 16 == 0"):
+    with pytest.raises(ArgumentError, match=r"no kernel takes x .* \(x\.data % 16\) == 0"):
         kernels.widen(buffer[:, 1:65])
 
 

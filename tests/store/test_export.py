@@ -71,7 +71,7 @@ def test_pip_installs_a_wheel_whose_package_loads_it(device, target, cache, tmp_
         main(["verify", "--numerics", "--target", sys.argv[2], "--cache", model_kernels.PATH])
     """
     lines = python(WITHOUT_THE_COMPILER + program, device, target, cwd=tmp_path / "site", PATH="").splitlines()
-    assert lines[0] == f"{release} 48 {{}} kernelforge-aot>=0.1.0"
+    assert lines[0] == f"{release} 48 {{}} kernelforge-aot>=0.2.0"
     assert "gave right results" in lines[2]
 
 
