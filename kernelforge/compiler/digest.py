@@ -4,11 +4,17 @@ import ast
 import functools
 import importlib.util
 import json
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelforge.store.files import checksum
+
+_ROOT = str(Path(__file__).parent.parent.parent)
+_OWN_IMPORT = re.compile(r"^ *from (kernelforge[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+_FOR_TYPES = re.compile(r"^if TYPE_CHECKING:\n(?:(?:    .*)?\n)+", re.MULTILINE)
 
 
 class Code(NamedTuple):
@@ -23,16 +29,32 @@ def digest(*parts: object) -> str:
     return checksum(json.dumps(parts).encode())
 
 
-def source_digest(module: str) -> str:
-    """A digest of a module's code and that of the modules it imports from its own package or from kernelforge.
+@functools.cache
+def compiler_digest(module: str) -> str:
+    """A digest of one of the compiler's modules and of those that it imports from kernelforge.
 
-    Comments, docstrings, layout, paths and the version of Python do not count.
+    It is of their text, since parsing them all would be a quarter of a build that has nothing to do.
     """
-    return digest(sorted(module_digests(module).values()))
+    return digest(sorted(reachable(module, read_own_text).values()))
+
+
+def read_own_text(module: str) -> Code | None:
+    """A module of kernelforge, whose imports are absolute and laid out by its formatter."""
+    base = os.path.join(_ROOT, *module.split("."))
+    for path in (f"{base}/__init__.py", f"{base}.py"):
+        if os.path.isfile(path):
+            text, imports = Path(path).read_text(encoding="utf-8"), []
+            for source, names in _OWN_IMPORT.findall(_FOR_TYPES.sub("", text)):
+                imports += [source, *(f"{source}.{name}" for name in re.findall(r"\w+", names))]
+            return Code(checksum(text.encode()), imports)
+    return None
 
 
 def module_digests(module: str) -> dict[str, str]:
-    """The parts of `source_digest`, by module."""
+    """The digests of a module's code and of the modules that it imports from its own package or from kernelforge.
+
+    Comments, docstrings, layout, paths and the version of Python do not count.
+    """
     return reachable(module, read_module)
 
 

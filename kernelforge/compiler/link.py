@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.compiler import toolchain
-from kernelforge.compiler.digest import digest, source_digest
+from kernelforge.compiler.digest import compiler_digest, digest
 from kernelforge.compiler.tables import write_tables
 from kernelforge.compiler.toolchain import Unit, compile_unit
 from kernelforge.frontend.declaration import Kernel, Op
@@ -51,7 +51,7 @@ def link_parts(target: Target) -> dict[str, str]:
     """What shapes a library beside its objects and routes, by name."""
     return {
         "the launcher": digest({name: data.decode() for name, data in _launcher_files(target).items()})[:16],
-        "kernelforge's linking code": source_digest(__name__)[:16],
+        "kernelforge's linking code": compiler_digest(__name__)[:16],
         **toolchain.link_versions(),
         "the linker's flags": " ".join(toolchain.LINK_FLAGS),
     }

@@ -1,11 +1,10 @@
 """Objects: grouping kernels into translation units, and the keys that those have."""
 
-import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from kernelforge.compiler import toolchain
-from kernelforge.compiler.digest import digest, source_digest
+from kernelforge.compiler.digest import compiler_digest, digest
 from kernelforge.compiler.sources import sources_of
 from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.targets import Target
@@ -31,11 +30,6 @@ def kernel_source(op: Op) -> str:
     return sources_of(op).digest
 
 
-@functools.cache
-def _lowering_source() -> str:
-    return source_digest(_LOWERING)
-
-
 def object_parts(op: Op, target: Target) -> dict[str, str]:
     """What the keys of an op's objects have in common, by name."""
     sources = sources_of(op)
@@ -43,7 +37,7 @@ def object_parts(op: Op, target: Target) -> dict[str, str]:
     return {
         **sources.parts,
         **torch,
-        "kernelforge's lowering code": _lowering_source()[:16],
+        "kernelforge's lowering code": compiler_digest(_LOWERING)[:16],
         "the op's signature": digest(op.signature)[:16],
         **toolchain.compile_versions(target),
         "the compiler's flags": " ".join(toolchain.compile_flags(target)),

@@ -174,8 +174,10 @@ def vetted(op: Op, package: str, plugin: str) -> Op:
     def are_candidates(found: Any, *_: object) -> bool:
         return are_configs(found) and all(config.strategy in op.strategies for config in found)
 
+    candidates = functools.lru_cache(maxsize=4096)(op.configs)
+
     def is_candidate(found: object, key: Key, target: Target) -> bool:
-        return found in op.configs(op.signature.family(key), target)
+        return found in candidates(op.signature.family(key), target)
 
     try:
         problem = next(_problems(op), None)

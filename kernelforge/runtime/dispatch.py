@@ -93,7 +93,9 @@ class Dispatcher:
     def _entry(self, device: torch.device) -> NativeCall:
         if (native := self._native(device)) is None:
             return lambda *_: "miss"
-        return first_launcher.guarded(native.call, self.signature, device) if native.has_first_launcher else native.call
+        if native.has_first_launcher:
+            return first_launcher.guarded(native.entry, self.signature, device)
+        return native.entry
 
     def preload(self, device: torch.device) -> None:
         if (native := self._native(device)) and (failure := native.preload(device.index or 0)):

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kernelforge.errors import CacheError
@@ -41,21 +41,25 @@ NativeCall = Callable[..., str | None]
 class Native(NamedTuple):
     """A library's entry points. Each returns None, or text that starts with the kind of failure."""
 
-    call: NativeCall
+    #: It gets its own workspace on the current GPU. Anywhere else, and when memory runs out, it asks for one.
+    entry: NativeCall
     preload: Callable[[int], str | None]
     #: Whether it was linked with the first launcher, which lacks some checks. first_launcher.py makes them for it.
     has_first_launcher: bool
-    #: The entry point itself, where some kernel has a workspace. `call` then wraps it.
-    asking_for_workspace: NativeCall | None = None
+    has_workspace: bool
+
+    def call(self, *values: Any) -> str | None:
+        failure = self.entry(*values)
+        return failure and answer_request(self.entry, failure, values)
 
     def call_with_workspace(self, provide: Callable[[int], Any], mode: int, *values: Any) -> str | None:
         """As `call`, but any workspace comes from `provide`, which is given its size and returns a tensor of bytes."""
-        if self.asking_for_workspace is None:
-            return self.call(mode, *values)
+        if not self.has_workspace:
+            return self.entry(mode, *values)
         mode |= _SUPPLIES_WORKSPACE
-        failure = self.asking_for_workspace(mode, *values, None)
+        failure = self.entry(mode, *values, None)
         if size := _wanted_workspace(failure):
-            return self.asking_for_workspace(mode, *values, provide(size))
+            return self.entry(mode, *values, provide(size))
         return failure
 
 
@@ -64,19 +68,14 @@ def _wanted_workspace(failure: str | None) -> int:
     return int(size) if kind == "workspace" else 0
 
 
-def _allocating_workspace(call: NativeCall) -> NativeCall:
-    """A library gets its own workspace on the current GPU. Anywhere else, and when memory runs out, it asks for one."""
+def answer_request(entry: NativeCall, failure: str, values: Sequence[Any]) -> str | None:
+    """Where a call failed for want of a workspace, make it again with one. Any other failure is returned."""
+    if not (size := _wanted_workspace(failure)):
+        return failure
     import torch
 
-    def call_and_allocate(*values: Any) -> str | None:
-        failure = call(*values)
-        if failure is not None and (size := _wanted_workspace(failure)):
-            mode, first, *rest = values
-            workspace = torch.empty(size, dtype=torch.uint8, device=first.device)
-            return call(mode | _SUPPLIES_WORKSPACE, first, *rest, workspace)
-        return failure
-
-    return call_and_allocate
+    mode, first, *rest = values
+    return entry(mode | _SUPPLIES_WORKSPACE, first, *rest, torch.empty(size, dtype=torch.uint8, device=first.device))
 
 
 _mapped: dict[bytes, Native] = {}
@@ -128,12 +127,11 @@ def _entry_points(library: ctypes.CDLL) -> Native:
         connect(_libtorch().aoti_torch_get_storage_offset, _libtorch().aoti_torch_get_storage_size)
     addresses = (ctypes.cast(library[f"__tvm_ffi_{entry}"], ctypes.c_void_p).value for entry in ("call", "preload"))
     call, preload = map(tvm_ffi.Function.__from_extern_c__, addresses)
-    if not (hasattr(library, "kf_has_workspace") and library.kf_has_workspace()):
-        return Native(call, preload, has_first_launcher=connect is None)
+    has_workspace = hasattr(library, "kf_has_workspace") and bool(library.kf_has_workspace())
     # A torch that is built for the CPU alone lacks these.
-    if all(hasattr(_libtorch(), name) for name in _ALLOCATOR):
+    if has_workspace and all(hasattr(_libtorch(), name) for name in _ALLOCATOR):
         library.kf_connect_allocator(*(getattr(_libtorch(), name) for name in _ALLOCATOR))
-    return Native(_allocating_workspace(call), preload, has_first_launcher=False, asking_for_workspace=call)
+    return Native(call, preload, has_first_launcher=connect is None, has_workspace=has_workspace)
 
 
 def map_library(name: str, binary: bytes) -> Native:

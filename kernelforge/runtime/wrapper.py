@@ -16,7 +16,7 @@ from kernelforge.runtime import docstrings, wrapper_source
 from kernelforge.runtime.arguments import check_tensor, plain_bool
 from kernelforge.runtime.dispatch import Dispatcher
 from kernelforge.runtime.loads import Load
-from kernelforge.runtime.native import DRY_RUN, selecting
+from kernelforge.runtime.native import DRY_RUN, answer_request, selecting
 from kernelforge.signature import Signature
 
 
@@ -41,19 +41,19 @@ def _check(signature: Signature, name: str) -> str:
     return f"if {unusual}: _check_tensor({signature.op!r}, {name!r}, {name})"
 
 
-def _call(signature: Signature, mode: int, selector: int) -> list[str]:
-    """The statements that find the outputs and call the library, for one setting of the keywords."""
+def _gather(signature: Signature, mode: int, selector: int) -> list[str]:
+    """The statements that find the outputs and gather the library's arguments, for one setting of the keywords."""
     # With torch's own pointer to each of the caller's tensors, the library checks that it has memory.
     pointers = [
         f"0 if {name} is None else {name}._cdata" if signature.is_optional(name) else f"{name}._cdata"
         for name in signature.inputs
     ]
     values = ", ".join([*signature.tensors, *signature.scalars, *signature.sizes, *pointers])
-    launch = f"_failure = _entries[{signature.inputs[0]}.get_device()]({mode | selecting(selector)}, {values}"
-    allocating = [wrapper_source.allocation(signature, selector), f"{launch})"] if signature.outputs else [f"{launch})"]
+    gather = f"_values = {mode | selecting(selector)}, {values}"
+    allocating = [wrapper_source.allocation(signature, selector), gather] if signature.outputs else [gather]
     if not signature.takes_out:
         return allocating
-    into_out = [_check(signature, "out"), f"{signature.outputs[0]} = out", f"{launch}, out._cdata)"]
+    into_out = [_check(signature, "out"), f"{signature.outputs[0]} = out", f"{gather}, out._cdata"]
     return ["if out is None:", *(f"    {step}" for step in allocating), "else:", *(f"    {step}" for step in into_out)]
 
 
@@ -65,7 +65,11 @@ def _body(signature: Signature, mode: int) -> list[str]:
     flags = [name for name, value in signature.selection(()).items() if isinstance(value, bool)]
     flags += [name for name, scalar in signature.typed_scalars.items() if scalar.python_type is bool]
     steps += [f"if {name} is not True and {name} is not False: {name} = _plain_bool({name})" for name in flags]
-    steps += wrapper_source.for_each_selection(signature, functools.partial(_call, signature, mode), "raise ValueError")
+    steps += wrapper_source.for_each_selection(
+        signature, functools.partial(_gather, signature, mode), "raise ValueError"
+    )
+    entry = f"_entries[{signature.inputs[0]}.get_device()]"
+    steps.append(f"_failure = {entry}(*_values)")
     written = [*signature.mutates, "out"] if signature.takes_out else signature.mutates
     changed = () if mode & DRY_RUN else written
     return [
@@ -74,7 +78,8 @@ def _body(signature: Signature, mode: int) -> list[str]:
         "except Exception:",
         f"    _blame({arguments})",
         "    raise",
-        f"if _failure is not None: _fail(_failure, {arguments}, [{outputs}])",
+        f"if _failure is not None and (_failure := _answer_request({entry}, _failure, _values)):",
+        f"    _fail(_failure, {arguments}, [{outputs}])",
         *(f"if {name} is not None: _increment_version(({name},))" for name in changed),
         f"return {outputs}",
     ]
@@ -90,6 +95,7 @@ def make_wrapper(dispatcher: Dispatcher, mode: int, load: Load | None = None) ->
         "_forward_ad": forward_ad,
         "_plain_bool": plain_bool,
         "_entries": dispatcher.entries,
+        "_answer_request": answer_request,
         "_blame": dispatcher.blame,
         "_fail": dispatcher.fail if mode & DRY_RUN else dispatcher.recover,
     }

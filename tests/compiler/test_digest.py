@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from kernelforge.compiler import toolchain
+from kernelforge.compiler.digest import module_digests, reachable, read_own_text
 from kernelforge.compiler.objects import plan_objects
 from kernelforge.frontend.declaration import Kernel
 from kernelforge.frontend.loader import known_ops
@@ -56,3 +57,8 @@ def test_flags_and_tools_are_part_of_a_key(monkeypatch, name, value):
     before = object_keys()
     monkeypatch.setattr(toolchain, name, value)
     assert not set(object_keys().values()) & set(before.values())
+
+
+@pytest.mark.parametrize("module", ["kernelforge.compiler.lower", "kernelforge.compiler.link"])
+def test_the_compilers_text_shows_every_import_that_parsing_does(module):
+    assert reachable(module, read_own_text).keys() == module_digests(module).keys()

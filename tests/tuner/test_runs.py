@@ -99,8 +99,8 @@ def test_a_killed_worker_rejects_nothing_and_new_configs_or_a_new_reference_are_
 def test_measuring_begins_while_other_families_compile(cache, tmp_path):
     """The second family's kernel is not lowered until the first has a record."""
     cli("new", tmp_path / "axpy")
-    kernel, saved = tmp_path / "axpy" / "kernel.py", cache / "tuning" / "cpu" / "axpy.json"
-    wait = f"    while kernel.family.size('cols') == 16 and not __import__('os').path.exists({str(saved)!r}):\n"
+    kernel, saved = tmp_path / "axpy" / "kernel.py", cache / "tuning" / "cpu" / "*json"
+    wait = f"    while kernel.family.size('cols') == 16 and not __import__('glob').glob({str(saved)!r}):\n"
     kernel.write_text(
         kernel.read_text().replace("    dtype, ", f"{wait}        __import__('time').sleep(0.1)\n    dtype, ")
     )
