@@ -7,7 +7,7 @@ so that outputs are ordinary tensors and running out of memory is a `torch.OutOf
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.autograd import forward_ad
@@ -18,6 +18,9 @@ from kernelforge.runtime.dispatch import Dispatcher
 from kernelforge.runtime.loads import Load
 from kernelforge.runtime.native import DRY_RUN, answer_request, selecting
 from kernelforge.signature import Signature
+
+if TYPE_CHECKING:
+    from kernelforge.runtime.failures import Failures
 
 
 class _Traced(ModuleType):
@@ -32,6 +35,12 @@ class _Traced(ModuleType):
         from kernelforge.runtime.tracing import make_traced
 
         return make_traced(self._dispatcher.signature, make_wrapper(self._dispatcher, self._mode), self._load)
+
+
+def _failures_of(dispatcher: Dispatcher) -> "Failures":
+    from kernelforge.runtime.failures import Failures
+
+    return Failures(dispatcher)
 
 
 def _check(signature: Signature, name: str) -> str:
@@ -60,7 +69,7 @@ def _gather(signature: Signature, mode: int, selector: int) -> list[str]:
 def _body(signature: Signature, mode: int) -> list[str]:
     outputs, arguments = ", ".join(signature.outputs), wrapper_source.arguments(signature)
     steps = [_check(signature, name) for name in signature.inputs]
-    steps += [f"if _forward_ad._current_level >= 0: _blame({arguments})"]
+    steps += [f"if _forward_ad._current_level >= 0: _failures().blame({arguments})"]
     steps += [f"if {name} is None: {name} = {value!r}" for name, value in signature.scalar_defaults.items()]
     flags = [name for name, value in signature.selection(()).items() if isinstance(value, bool)]
     flags += [name for name, scalar in signature.typed_scalars.items() if scalar.python_type is bool]
@@ -71,15 +80,15 @@ def _body(signature: Signature, mode: int) -> list[str]:
     entry = f"_entries[{signature.inputs[0]}.get_device()]"
     steps.append(f"_failure = {entry}(*_values)")
     written = [*signature.mutates, "out"] if signature.takes_out else signature.mutates
-    changed = () if mode & DRY_RUN else written
+    changed, on_failure = ((), "fail") if mode & DRY_RUN else (written, "recover")
     return [
         "try:",
         *(f"    {step}" for step in steps),
         "except Exception:",
-        f"    _blame({arguments})",
+        f"    _failures().blame({arguments})",
         "    raise",
         f"if _failure is not None and (_failure := _answer_request({entry}, _failure, _values)):",
-        f"    _fail(_failure, {arguments}, [{outputs}])",
+        f"    _failures().{on_failure}(_failure, {arguments}, [{outputs}])",
         *(f"if {name} is not None: _increment_version(({name},))" for name in changed),
         f"return {outputs}",
     ]
@@ -96,8 +105,7 @@ def make_wrapper(dispatcher: Dispatcher, mode: int, load: Load | None = None) ->
         "_plain_bool": plain_bool,
         "_entries": dispatcher.entries,
         "_answer_request": answer_request,
-        "_blame": dispatcher.blame,
-        "_fail": dispatcher.fail if mode & DRY_RUN else dispatcher.recover,
+        "_failures": functools.partial(_failures_of, dispatcher),
     }
     if load is not None:
         # Every tracer would see a call's allocation, and not its launch. Most of them are dispatch modes.

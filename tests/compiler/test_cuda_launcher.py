@@ -12,6 +12,7 @@ from kernelforge import CacheError, FallbackWarning, KernelMissError, LaunchErro
 from kernelforge.frontend.loader import known_ops
 from kernelforge.runtime import dispatch
 from kernelforge.runtime.dispatch import Dispatcher
+from kernelforge.runtime.failures import Failures
 from kernelforge.runtime.misses.counts import Misses
 from kernelforge.runtime.native import DRY_RUN, PDL, selecting
 from kernelforge.store.cache import Cache
@@ -214,9 +215,9 @@ def test_only_the_kernel_that_needs_too_much_shared_memory_is_unavailable(built,
     given, signature = {"a": a, "b": b, "ends": ends, "layout": "tt"}, known_ops()["grouped_gemm"].signature
     reason = r"rows=104 .* needs \d+ bytes of shared memory, and a block on this GPU has 101376; run `kernelforge build"
     with pytest.raises(KernelMissError, match=reason):
-        Dispatcher(signature, built[0], {}, Misses()).recover(answers[0], given, [c])
+        Failures(Dispatcher(signature, built[0], {}, Misses())).recover(answers[0], given, [c])
     with pytest.warns(FallbackWarning, match=reason):
-        Dispatcher(signature, built[0], {}, Misses(fallback=True)).recover(answers[0], given, [c])
+        Failures(Dispatcher(signature, built[0], {}, Misses(fallback=True))).recover(answers[0], given, [c])
     assert c[:, 0, 0].tolist() == [104, 0]
 
 
@@ -276,7 +277,7 @@ def test_each_gpu_of_a_mixed_machine_is_judged_before_its_first_launch(built, dr
 
 def raise_for(built, failure):
     a, b, y = halves(1)
-    Dispatcher(known_ops()["add"].signature, built[0], {}, Misses()).fail(failure, {"a": a, "b": b}, [y])
+    Failures(Dispatcher(known_ops()["add"].signature, built[0], {}, Misses())).fail(failure, {"a": a, "b": b}, [y])
 
 
 LOADING = ["cuInit", "cuDevicePrimaryCtxRetain", "cuLibraryLoadData", "cuLibraryGetKernel", "cuKernelGetFunction"]
