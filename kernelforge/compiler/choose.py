@@ -105,8 +105,11 @@ class Chooser:
         return choice
 
     def _choose(self, key: Key, allowed: Sequence[Config]) -> Choice:
-        default = self._op.untuned(key, self._target)
-        default = default if default in allowed else allowed[0]
+        default = self._op.default and self._op.default(key, self._target)
+        if default is None or default not in allowed:
+            # This raises if the op has no configs, or if its default is not one of them.
+            self._op.untuned(key, self._target)
+            default = allowed[0]
         for record in self._records(key):
             # A record of only the slow strategies must not displace the default.
             if default.strategy in record.strategies:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernelforge.errors import BuildError
+from kernelforge.errors import BuildError, printable
 from kernelforge.keys import Config, Key, Options
 from kernelforge.signature import ITEM_BYTES, Dim, Form, Keyword, Scalar, Signature, Tensor
 from kernelforge.signature.expressions import evaluate
@@ -122,7 +122,12 @@ class Op:
         """The config that serves a key until it is tuned."""
         if not (configs := self.configs(self.signature.family(key), target)):
             raise BuildError(f"{self.name} has no {target.name} kernels for {key}")
-        return self.default(key, target) if self.default else configs[0]
+        if (config := self.default(key, target) if self.default else configs[0]) not in configs:
+            found = printable(repr(config))[:200]
+            raise BuildError(
+                f"{self.name}'s default for {key} on {target.name} must be one of its configs, not {found}"
+            )
+        return config
 
     def key_options(self, chosen: Mapping[str, str]) -> Options:
         """Options as keys hold them. Defaults are left out, so that old keys stay valid when an op gains an option."""

@@ -156,15 +156,16 @@ def vetted(op: Op, package: str, plugin: str) -> Op:
     """The op, with its origin filled in, and with functions that check their own results."""
 
     def guarded(field: str, is_right: Callable[..., bool], wanted: str) -> Callable[..., Any]:
-        @functools.lru_cache(maxsize=4096)
+        def where(key: Key, *target: Target) -> str:
+            return f"{op.name}'s {field} for {key}{''.join(f' on {each.name}' for each in target)}"
+
         def call(key: Key, *target: Target) -> Any:
-            where = f"{op.name}'s {field} for {key}{''.join(f' on {each.name}' for each in target)}"
             try:
                 if is_right(result := getattr(op, field)(key, *target), key, *target):
                     return result
             except Exception as error:
-                raise BuildError(f"{where}: {describe_error(error, package)}") from None
-            raise BuildError(f"{where} must be {wanted}, not {printable(repr(result))[:200]}")
+                raise BuildError(f"{where(key, *target)}: {describe_error(error, package)}") from None
+            raise BuildError(f"{where(key, *target)} must be {wanted}, not {printable(repr(result))[:200]}")
 
         return call
 
@@ -174,11 +175,7 @@ def vetted(op: Op, package: str, plugin: str) -> Op:
     def are_candidates(found: Any, *_: object) -> bool:
         return are_configs(found) and all(config.strategy in op.strategies for config in found)
 
-    candidates = functools.lru_cache(maxsize=4096)(op.configs)
-
-    def is_candidate(found: object, key: Key, target: Target) -> bool:
-        return found in candidates(op.signature.family(key), target)
-
+    remembered = functools.lru_cache(maxsize=4096)
     try:
         problem = next(_problems(op), None)
     except Exception as error:
@@ -190,8 +187,8 @@ def vetted(op: Op, package: str, plugin: str) -> Op:
         op,
         package=package,
         plugin=plugin,
-        configs=guarded("configs", are_candidates, f"{listed}, with strategies that it declares"),
-        view_configs=guarded("view_configs", are_configs, listed),
-        default=op.default and guarded("default", is_candidate, "one of its configs"),
+        configs=remembered(guarded("configs", are_candidates, f"{listed}, with strategies that it declares")),
+        view_configs=remembered(guarded("view_configs", are_configs, listed)),
+        default=op.default and guarded("default", lambda found, *_: isinstance(found, Config), "one of its configs"),
         flops=guarded("flops", lambda found, _: isinstance(found, int | float), "a number"),
     )

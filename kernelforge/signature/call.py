@@ -182,8 +182,8 @@ class Signature(NamedTuple):
 
     def family(self, key: Key) -> Key:
         """The part of a key that is compiled in. Keys of one family can share kernels."""
-        fixed = tuple(item for item, dim in zip(key.dims, self.dims, strict=True) if not dim.ranged)
-        return key._replace(dims=fixed)
+        fixed = [item for item, dim in zip(key.dims, self.dims, strict=True) if not dim.ranged]
+        return Key(key.op, key.dtype, key.options, tuple(fixed))
 
     def solutions(self, form: Form) -> list[Solution]:
         """For the dimensions that a call might show only inside an expression."""
