@@ -40,6 +40,7 @@ def uncompiled_spec(cache):
 def was_killed(process):
     stderr = process.communicate(timeout=300)[1]
     assert process.returncode in (0, -signal.SIGKILL), stderr
+    assert "Traceback" not in stderr
     return process.returncode != 0
 
 
@@ -99,20 +100,24 @@ def test_eight_builders_and_a_collector_with_no_locks_all_end_up_served(seeded, 
 
 
 def test_a_disk_that_fills_at_any_point_is_named_and_leaves_no_litter(seeded, faults):
+    published = []
     for full_from in itertools.count():
         cache = shutil.copytree(seeded, seeded.with_name(f"copy{full_from}"))
         builder = start_build(cache, add_spec(cache, 8), **faults(cache, FULL_FROM=full_from))
         stderr = builder.communicate(timeout=300)[1]
         assert (serves(cache, 100), list(cache.rglob(".*"))) == (True, [])
         is_published = serves(cache, 8)
-        assert builder.returncode == (0 if is_published else 1), stderr
+        assert (builder.returncode, "Traceback" in stderr) == (0 if is_published else 1, False), stderr
         assert is_published or (f"cannot write {cache}" in stderr and "No space left on device" in stderr)
+        published.append(is_published)
+        # The spare is the last file that a build writes.
+        is_complete = Cache(cache).generation_path(Cache(seeded).highest() + 1, "spare").exists()
         build(cache, add_spec(cache, 8))
         assert serves(cache, 8)
         assert cli("verify", "--cache", cache).stderr == ""
-        if is_published:
+        if is_complete:
             break
-    assert full_from > 0
+    assert_one_moment_of_publishing(published)
 
 
 def wrapped_compiler(folder, on_kernels):

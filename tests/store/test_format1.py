@@ -74,16 +74,23 @@ def served(cache):
     return {(each["spec"], each["op"], each["target"]) for each in cli_json("ls", "--cache", cache)["variants"]}
 
 
-def test_it_serves_or_says_that_it_was_built_for_another_machine(copy, device, target):
+def load_if_it_fits(cache, release, device, target):
+    """A fixture's kernels. Where it was built for another host or GPU, this checks the error and gives None."""
     if platform.machine() != "x86_64":
         with pytest.raises(CacheError, match="was built for x86_64 hosts"):
-            kernelforge.load(copy)
-        return
-    kernels = kernelforge.load(copy)
-    assert kernels.release == RELEASE
+            kernelforge.load(cache)
+        return None
+    kernels = kernelforge.load(cache)
+    assert kernels.release == release
     if target not in ("cpu", "sm_90a"):
         with pytest.raises(CacheError, match="was built for cpu, sm_90a"):
             kernels.preload(device)
+        return None
+    return kernels
+
+
+def test_it_serves_or_says_that_it_was_built_for_another_machine(copy, device, target):
+    if (kernels := load_if_it_fits(copy, RELEASE, device, target)) is None:
         return
     for key in (ADD, ROTARY) if device == "cpu" else (ADD,):
         assert_serves(kernels, key, inputs_at(key, device))

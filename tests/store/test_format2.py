@@ -4,17 +4,15 @@ Beside `add` it has two plugins' ops. One has a memset, two launches and a works
 expression, an integer scalar and a boolean one.
 """
 
-import platform
 import shutil
 
 import pytest
 import torch
 
-import kernelforge
-from kernelforge import ArgumentError, CacheError
+from kernelforge import ArgumentError
 from kernelforge.store import tuning
 from tests.helpers import ROOT, add_spec, build, cli_json, contents, serves
-from tests.store.test_format1 import formats, served
+from tests.store.test_format1 import formats, load_if_it_fits, served
 
 FIXTURE = ROOT / "tests" / "fixtures" / "format2" / "cache"
 RELEASE = "e2a939a3c5fa0663"
@@ -28,17 +26,8 @@ def copy(cache):
 
 
 def test_it_serves_or_says_that_it_was_built_for_another_machine(copy, device, target):
-    if platform.machine() != "x86_64":
-        with pytest.raises(CacheError, match="was built for x86_64 hosts"):
-            kernelforge.load(copy)
+    if (kernels := load_if_it_fits(copy, RELEASE, device, target)) is None:
         return
-    kernels = kernelforge.load(copy)
-    assert kernels.release == RELEASE
-    if target not in ("cpu", "sm_90a"):
-        with pytest.raises(CacheError, match="was built for cpu, sm_90a"):
-            kernels.preload(device)
-        return
-
     a, b = torch.randn(2, 16, 4096, dtype=torch.float16, device=device)
     assert torch.equal(kernels.add(a, b), a + b)
     x = torch.randn(9, 32, device=device)
