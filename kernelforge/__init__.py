@@ -13,6 +13,7 @@ from kernelforge.errors import (
     SpecError,
 )
 from kernelforge.integrations.rope_tables import rope_table
+from kernelforge.runtime.interception import intercept
 from kernelforge.runtime.kernels import Kernels, load
 from kernelforge.runtime.misses.log import MissedKey
 
@@ -29,6 +30,7 @@ __all__ = [
     "MissedKey",
     "PoolCopyWarning",
     "SpecError",
+    "intercept",
     "load",
     "rope_table",
 ]

@@ -12,6 +12,8 @@ from kernelforge.errors import KernelForgeError, SpecError
 _COMMANDS = (
     "build",
     "tune",
+    "record",
+    "run",
     "merge",
     "bench",
     "suggest",
@@ -30,7 +32,7 @@ _COMMANDS = (
     "push",
     "pull",
 )
-_SHARED_MODULES = {"push": "push_pull", "pull": "push_pull"}
+_SHARED_MODULES = {"push": "push_pull", "pull": "push_pull", "record": "record_run", "run": "record_run"}
 #: A spec is UTF-8 under any locale. JSON needs no such care, since it is printed as ASCII.
 _PRINTS_A_SPEC = {"suggest"}
 

@@ -64,7 +64,7 @@ def check_tensor(op: str, name: str, value: object) -> None:
     raise ArgumentError(f"{op}: {name} {problem}")
 
 
-def _check_memory(op: str, name: str, tensor: torch.Tensor) -> None:
+def check_memory(op: str, name: str, tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise ArgumentError(f"{op}: {name} is sparse or nested; it must be a plain strided tensor")
     if tensor.device.type not in ("cpu", "cuda"):
@@ -138,7 +138,7 @@ def bind(signature: Signature, arguments: Mapping[str, Any]) -> list[Key]:
     op, first = signature.op, signature.inputs[0]
     for name, tensor in _passed(signature, arguments).values():
         check_tensor(op, name, tensor)
-        _check_memory(op, name, tensor)
+        check_memory(op, name, tensor)
         if tensor.device != (device := arguments[first].device):
             raise ArgumentError(f"{op}: {name} is on {tensor.device}, but {first} is on {device}")
     return fitting_keys(signature, arguments)

@@ -1,6 +1,7 @@
 """One op of a loaded release: the library for each device."""
 
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 
@@ -11,6 +12,8 @@ from kernelforge.signature import Signature
 from kernelforge.store import host
 from kernelforge.store.release import Library, Release
 from kernelforge.targets import Target, best_target
+
+_Found = TypeVar("_Found")
 
 
 def is_rocm(device: torch.device) -> bool:
@@ -40,16 +43,16 @@ def target_for(release: Release, device: torch.device) -> str:
     raise CacheError(f"release {release.id} was built for {', '.join(built)}, but {found}; {advice}")
 
 
-class _Entries(dict[int, NativeCall]):
-    """The native function for each device, found on the first call there.
+class ByDevice(dict[int, _Found]):
+    """Something for each device, such as its native function, found on the first call there.
 
     A key is what `Tensor.get_device` gives, which is -1 for the CPU. That is quicker to find than a `torch.device`.
     """
 
-    def __init__(self, find: Callable[[torch.device], NativeCall]) -> None:
+    def __init__(self, find: Callable[[torch.device], _Found]) -> None:
         self._find = find
 
-    def __missing__(self, index: int) -> NativeCall:
+    def __missing__(self, index: int) -> _Found:
         self[index] = self._find(torch.device("cpu") if index < 0 else torch.device("cuda", index))
         return self[index]
 
@@ -57,8 +60,8 @@ class _Entries(dict[int, NativeCall]):
 class Dispatcher:
     def __init__(self, signature: Signature, release: Release, binaries: Mapping[str, bytes], misses: Misses) -> None:
         self.signature, self._release, self._binaries, self.misses = signature, release, binaries, misses
-        self.libraries = {library.target: library for library in release.libraries if library.op == signature.op}
-        self.entries = _Entries(self._entry)
+        self.libraries = {each.target: each for each in release.op_libraries if each.op == signature.op}
+        self.entries = ByDevice(self._entry)
 
     def target(self, device: torch.device) -> str:
         return "rocm" if is_rocm(device) and self.misses.fallback else target_for(self._release, device)

@@ -39,7 +39,7 @@ class Kernels(ModuleType, BuiltinOps):
         self._binaries = binaries
         on_miss = "fallback" if self._misses.fallback else "raise"
         self._load = loads.Load(release, on_miss, bool(pdl), self._signature, self._untraced, self.supports)
-        self._built = {library.op: library.signature for library in release.libraries}
+        self._built = {library.op: library.signature for library in release.op_libraries}
         self._dispatchers: dict[str, Dispatcher] = {}
         self._dry_runs: dict[str, Callable[..., Any]] = {}
         self.__all__ = ["misses", "preload", "supports", *self._built]
@@ -149,11 +149,11 @@ def _offered_to_graphs(kernels: Kernels) -> Kernels:
     return kernels
 
 
-def _log_path(given: object) -> Path | None:
+def path_argument(rule: str, given: object) -> Path | None:
     if given is None:
         return None
     if not isinstance(given, str | os.PathLike) or not (text := os.fsdecode(given)) or "\0" in text:
-        raise ArgumentError(f"load: miss_log must be the path of a file, not {given!r}")
+        raise ArgumentError(f"{rule}, not {given!r}")
     return Path(os.path.expanduser(text)).absolute()
 
 
@@ -179,7 +179,8 @@ def load(
     """
     if on_miss not in ("raise", "fallback"):
         raise ArgumentError(f'load: on_miss must be "raise" or "fallback", not {on_miss!r}')
-    cache, misses = Cache(path), Misses(fallback=on_miss == "fallback", log=_log_path(miss_log))
+    log = path_argument("load: miss_log must be the path of a file", miss_log)
+    cache, misses = Cache(path), Misses(fallback=on_miss == "fallback", log=log)
     if misses.fallback and (cache.unlocated or cache.is_absent()):
         if cache.unlocated:
             cause, advice = cache.unlocated, "name a folder with KERNELFORGE_CACHE or load(path)"

@@ -63,7 +63,7 @@ def generation_numbers(names: Iterable[str]) -> list[int]:
 
 def write_manifest(libraries: Iterable[Library]) -> tuple[Release, bytes]:
     """A release's id is the start of its manifest's checksum."""
-    ordered = tuple(sorted(libraries, key=lambda library: (library.op, library.target)))
+    ordered = tuple(sorted(libraries, key=lambda library: (library.op, library.target, library.recording, library.key)))
     release = Release("", ordered)
     data = files.encode({"format": release.format, "libraries": [library.to_json() for library in ordered]})
     return release._replace(id=files.checksum(data)[:_ID_DIGITS]), data

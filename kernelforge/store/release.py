@@ -7,11 +7,15 @@ from typing import NamedTuple
 
 from kernelforge.keys import Config, Json, Span, Variant
 from kernelforge.signature import Signature
+from kernelforge.store.programs import Listing
 from kernelforge.targets import best_target
 
 #: The format of what is built today, and the newest that can be read.
 FORMAT = 2
 FIRST_FORMAT = 1
+
+#: What a recording's library has for a signature. Each of its programs has its own parameters.
+NO_CALL = Signature("recorded", "", (), (), (), (), (), (), (), (), False, (), ())
 
 _WORD = re.compile(r"[A-Za-z0-9_]{1,40}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -62,7 +66,7 @@ class Served(NamedTuple):
 
 
 class Library(NamedTuple):
-    """The native library of one op for one target."""
+    """The native library of one op, or of some of a recording's programs, for one target."""
 
     target: str
     #: The CPU architecture of its host code.
@@ -86,6 +90,10 @@ class Library(NamedTuple):
     #: For each of its objects, by key, the fingerprints of the kernels. A build needs them after `pull`, which brings
     #: no objects.
     fingerprints: Mapping[str, Sequence[str]] = MappingProxyType({})
+    #: The programs in it that a whole program can ask for: those of a recording, or of a `jit` entry.
+    programs: tuple[Listing, ...] = ()
+    #: The name of the recording that it is a part of, if it is not an op's.
+    recording: str = ""
     #: The format that it was built in. It keeps that in every later release that holds it.
     format: int = FORMAT
     #: For an earlier format: the signature as that format spells it, so that its entry is written back unchanged.
@@ -105,8 +113,9 @@ class Library(NamedTuple):
         data["served"] = [item.to_json() for item in self.served]
         data["parts"] = dict(self.parts)
         data["fingerprints"] = dict(self.fingerprints)
+        data["programs"] = [listing.to_json() for listing in self.programs]
         # Format 1 has no entry for these where they are at their defaults.
-        for name in ("plugin", "fingerprints"):
+        for name in ("plugin", "fingerprints", "programs", "recording"):
             if not data[name]:
                 del data[name]
         if self.format == FIRST_FORMAT:
@@ -149,6 +158,8 @@ class Library(NamedTuple):
                     parts=data["parts"],
                     plugin=str(data.get("plugin", "")),
                     fingerprints=dict(data.get("fingerprints", {})),
+                    programs=tuple(map(Listing.from_json, data.get("programs", ()))),
+                    recording=str(data.get("recording", "")),
                     format=built_in,
                     stored_signature=data["signature"] if built_in < FORMAT else None,
                 )
@@ -167,17 +178,22 @@ class Release(NamedTuple):
         return max((library.format for library in self.libraries), default=FIRST_FORMAT)
 
     @property
+    def op_libraries(self) -> list[Library]:
+        return [library for library in self.libraries if not library.recording]
+
+    @property
     def targets(self) -> list[str]:
         return sorted({library.target for library in self.libraries})
 
     @property
     def specs(self) -> set[tuple[str, str]]:
-        """The name of each spec, with that of each target that it was built for."""
-        return {(item.spec, library.target) for library in self.libraries for item in library.served}
+        """The name of each spec and recording, with that of each target that it was built for."""
+        recordings = {(library.recording, library.target) for library in self.libraries if library.recording}
+        return recordings | {(item.spec, library.target) for library in self.libraries for item in library.served}
 
     def library_for(self, op: str, capability: tuple[int, int]) -> Library | None:
         """The one that serves an op on a device."""
-        built = {library.target: library for library in self.libraries if library.op == op}
+        built = {library.target: library for library in self.op_libraries if library.op == op}
         return built[target.name] if (target := best_target(capability, built)) else None
 
 

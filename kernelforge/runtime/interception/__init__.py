@@ -1,0 +1,56 @@
+"""Standing between a program and TileLang's JIT, to record its kernels or to serve them from a release."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+from kernelforge.errors import ArgumentError
+from kernelforge.runtime.interception.boot.kernelforge_on_import import after_tilelang
+from kernelforge.runtime.kernels import Kernels, load, path_argument
+from kernelforge.store.cache import Cache
+from kernelforge.store.release import NO_RELEASE
+
+
+def intercept(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    on_miss: Literal["raise", "fallback"] = "raise",
+    record: str | os.PathLike[str] | None = None,
+) -> Kernels:
+    """From now on, take every TileLang kernel of this process from a cache. Returns the loaded release.
+
+    Call it before or after TileLang's import. A kernel that TileLang has already given out stays TileLang's.
+
+    Args:
+        path: the cache. By default KERNELFORGE_CACHE, and then the user's cache directory.
+        on_miss: for a kernel that was not built, "raise" raises KernelMissError, and "fallback" warns and has TileLang
+            compile it.
+        record: a folder to save each missed kernel in, for the next build.
+    """
+    if on_miss not in ("raise", "fallback"):
+        raise ArgumentError(f'intercept: on_miss must be "raise" or "fallback", not {on_miss!r}')
+    folder, cache = path_argument("intercept: record must be the path of a folder", record), Cache(path)
+    # The first run of a program has nothing built yet. Each of its misses says so.
+    is_first_run = (folder or on_miss == "fallback") and (cache.unlocated or cache.is_absent())
+    kernels = Kernels(NO_RELEASE, {}) if is_first_run else load(path, on_miss=on_miss)
+    _start(kernels, folder, falls_back=on_miss == "fallback")
+    return kernels
+
+
+def record_all(folder: Path) -> None:
+    """TileLang works as usual, and each kernel that it gives out is saved."""
+    _start(None, folder, falls_back=True)
+
+
+def _start(kernels: Kernels | None, folder: Path | None, *, falls_back: bool) -> None:
+    from kernelforge.frontend.recording import Recorder
+
+    recorder = Recorder(folder) if folder else None
+
+    def install(_: object) -> None:
+        from kernelforge.runtime.interception import hooks
+        from kernelforge.runtime.interception.supplier import Supplier
+
+        hooks.install(Supplier(kernels, recorder, falls_back=falls_back))
+
+    after_tilelang(install)
