@@ -23,7 +23,9 @@ def _check_reachable(command: Sequence[str]) -> None:
     if re.fullmatch(r"python[0-9.]*", os.path.basename(command[0])):
         for word in command[1:]:
             if found := re.match(r"-[bBdiOPqRsuvx]*([EIS])", word):
-                raise click.UsageError(f"under -{found[1]} Python does not run kernelforge's sitecustomize; leave it out")
+                raise click.UsageError(
+                    f"under -{found[1]} Python does not run kernelforge's sitecustomize; leave it out"
+                )
             if not word.startswith("-") or word[:2] in ("-c", "-m"):
                 break
 

@@ -33,8 +33,8 @@ def item_bytes(dtype: Any) -> int:
     return int(dtype.bits * dtype.lanes + 7) // 8
 
 
-def alignment(function: Node, pointer: Node) -> int:
-    """The alignment that a pointer needs: that of its widest access, or 16 bytes where an intrinsic takes it."""
+def alignment(function: Node, pointer: Node, *, only_sure: bool = False) -> int:
+    """The alignment that a pointer needs: that of its widest access, or perhaps 16 bytes where an intrinsic takes it."""
     widths = [1]
     accesses = nodes(function.body, tirx.BufferLoad, tirx.BufferStore, tirx.Call)
     one_element = [node.args[0] for node in accesses if callee(node) in (_PREFETCH, _ATOMIC_LOAD)]
@@ -47,7 +47,7 @@ def alignment(function: Node, pointer: Node) -> int:
             takes_address = "address_of" in callee(node) or "access_ptr" in callee(node)
             for argument in node.args:
                 loads = takes_address and isinstance(argument, tirx.BufferLoad)
-                if pointer.same_as(argument.buffer.data if loads else argument):
+                if not only_sure and pointer.same_as(argument.buffer.data if loads else argument):
                     widths.append(16)
         elif node.buffer.data.same_as(pointer):
             widths.append(item_bytes((node if isinstance(node, tirx.BufferLoad) else node.value).dtype))

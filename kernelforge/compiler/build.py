@@ -14,6 +14,7 @@ from kernelforge.compiler.choose import Chooser
 from kernelforge.compiler.link import LinkPlan, host_units, link
 from kernelforge.compiler.merge import Slot, draft_library, merge
 from kernelforge.compiler.objects import ObjectPlan, plan_objects
+from kernelforge.compiler.recordings import make_libraries, plan_groups, reuse
 from kernelforge.compiler.sources import sources_of
 from kernelforge.compiler.staleness import NO_CODE
 from kernelforge.compiler.toolchain import compile_unit
@@ -45,6 +46,8 @@ class Built(NamedTuple):
     #: Counts of kernels.
     compiled: int
     reused: int
+    #: The libraries of the recordings that were given.
+    recorded: Sequence[Library] = ()
 
 
 def _fingerprints_in(item: Object | None) -> list[str]:
@@ -221,6 +224,22 @@ class Builder:
             for draft, made in pairs
         ]
 
+    def recorded(self, work: Sequence[tuple[Spec, Target]], known: Iterable[Library]) -> list[Library]:
+        """Store the libraries of the recordings among the specs."""
+        groups = [group for spec, target in work if spec.recording for group in plan_groups(spec.recording, target)]
+        by_key = {library.key: library for library in known}
+        reused = [reuse(self.cache, group, by_key) for group in groups]
+        made: list[Library] = []
+        if missing := [group for group, library in zip(groups, reused, strict=True) if library is None]:
+            from kernelforge.compiler.compiling import open_compiler
+
+            self._compiled.update(group.key for group in missing if not self.cache.read_object(group.object_key))
+            with open_compiler(self.jobs, self.cluster, self.progress) as compiler:
+                made = make_libraries(self.cache, missing, compiler, self.progress)
+        libraries = [*filter(None, reused), *made]
+        self._used.update((each.key, len({listing.kernel for listing in each.programs} - {None})) for each in libraries)
+        return libraries
+
     def build(
         self, work: Sequence[tuple[Spec, Target]], drop: Iterable[tuple[str, str]] = (), plugins: Sequence[Op] = ()
     ) -> Built:
@@ -229,10 +248,11 @@ class Builder:
         tuning.salvage(self.cache.tuning, self.progress)
         planned = self.plan(work, compiles=True)
         plugins = [*plugins, *ops_of(spec for spec, _ in work).values()]
-        if work and not planned:
+        if work and not planned and not any(spec.recording for spec, _ in work):
             raise BuildError("there is nothing to build; name a target that these ops have kernels for with --target")
         replaced = {*drop, *((spec.name, target.name) for spec, target in work)}
         made: list[Library] = []
+        recorded: list[Library] = []
         dropped: dict[tuple[str, Served], None] = {}
         vanished = 0
         while True:
@@ -241,7 +261,8 @@ class Builder:
             contents, kept, gone = merge(self.cache, base.libraries, planned, replaced, plugins)
             dropped |= dict.fromkeys(gone)
             made = self.libraries(self.review(contents, replaced, compiles=True), [*sound, *made])
-            release = self.cache.write_release([*kept, *made])
+            recorded = self.recorded(work, [*sound, *recorded])
+            release = self.cache.write_release([*kept, *made, *recorded])
             try:
                 if (is_current and release.id == base.id) or history.publish(self.cache, release, number + 1):
                     break
@@ -250,7 +271,7 @@ class Builder:
                 if (vanished := vanished + 1) > _MOST_VANISHED:
                     raise
         compiled = sum(count for key, count in self._used.items() if key in self._compiled)
-        return Built(release, planned, list(dropped), compiled, sum(self._used.values()) - compiled)
+        return Built(release, planned, list(dropped), compiled, sum(self._used.values()) - compiled, recorded)
 
     def _base(self) -> tuple[int, Release, bool]:
         """The highest generation, the newest whole release, and whether that is the current one."""

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from kernelforge.compiler import tasks, toolchain
 from kernelforge.compiler.flags import Setting
-from kernelforge.compiler.lowered import Lowered
-from kernelforge.compiler.objects import ObjectPlan, object_parts
-from kernelforge.errors import BuildError, KernelError, OutOfHostMemoryError
+from kernelforge.compiler.lowered import Lowered, Subject
+from kernelforge.compiler.objects import ObjectPlan, object_parts, saved_parts
+from kernelforge.errors import BuildError, KernelError, OutOfHostMemoryError, printable
 from kernelforge.frontend.loader import Parcel
+from kernelforge.frontend.saved import SavedProgram
 from kernelforge.progress import Progress
 from kernelforge.store.cache import Cache, Object
 from kernelforge.workers.limits import usable_bytes, usable_cores
@@ -48,6 +49,11 @@ class Compiler:
             for at, kernel in enumerate(plan.kernels)
         ]
 
+    def lower_saved(self, saved: SavedProgram, subject: Subject, *arguments: object) -> Callable[[], Lowered]:
+        """The arguments are the rest of `lower_saved`'s."""
+        parts = saved_parts(subject.target)
+        return self._step(f"lower {subject}", tasks.lower_program, parts, saved, subject, *arguments)
+
     def compile(self, lowered: Sequence[Lowered]) -> Object:
         """Kernels with the same flags and headers share an image. An entry says where its own lies in the binary."""
         alike: dict[Setting, list[int]] = {}
@@ -71,10 +77,11 @@ class Compiler:
     def _image(self, lowered: Sequence[Lowered]) -> bytes:
         kernels, target = [each.kernel for each in lowered], lowered[0].kernel.target
         # Each kernel's source is named after it, so that the compiler's log says which one is at fault.
-        text = "".join(f'#line 1 "{each.kernel}"\n{each.source}\n' for each in lowered)
-        versions = toolchain.compile_versions(target)
+        names = [re.sub(r'["\\]', "'", printable(str(kernel))) for kernel in kernels]
+        text = "".join(f'#line 1 "{name}"\n{each.source}\n' for name, each in zip(names, lowered, strict=True))
+        versions, setting = toolchain.compile_versions(target), lowered[0].setting
         try:
-            return self._step("compile", tasks.compile_source, versions, target, text, lowered[0].setting)()
+            return self._step("compile", tasks.compile_source, versions, target, setting.head + text, setting)()
         except KernelError as error:
             at_fault = [kernel for kernel in kernels if str(kernel) in error.reason] or kernels
             raise KernelError(f"compile {', '.join(map(str, at_fault))}", error.reason) from None

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from kernelforge.errors import printable, unknown_name
 from kernelforge.frontend.declaration import Op
-from kernelforge.spec import read_spec
+from kernelforge.frontend.recording import is_recording
+from kernelforge.spec import read_path
 from kernelforge.store.release import Release
 from kernelforge.targets import Target
 
@@ -24,7 +25,11 @@ def find_removal(release: Release, given: Sequence[str], targets: Sequence[Targe
     wanted = [target.name for target in targets]
     held = [(spec, target) for spec, target in sorted(release.specs) if not wanted or target in wanted]
     known = sorted({spec for spec, _ in held})
-    from_files = {each: read_spec(Path(each)) for each in given if each not in known and os.path.isfile(each)}
+    from_files = {
+        each: read_path(Path(each))
+        for each in given
+        if each not in known and (os.path.isfile(each) or is_recording(Path(each)))
+    }
     names = [from_files[each].name if each in from_files else each for each in given]
     for name in names:
         if name not in known:

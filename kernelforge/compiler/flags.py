@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from kernelforge.compiler import toolchain
 from kernelforge.errors import BuildError, printable
+from kernelforge.frontend.headers import OWN
 from kernelforge.frontend.loader import source_files
 from kernelforge.frontend.program import Program
 from kernelforge.targets import Target
 
-#: Where a compile finds the op's own C and CUDA files.
-_OWN = "own"
 _ABSOLUTE_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*["<](/[^">]*)', re.MULTILINE)
 #: A path that is a whole flag, or that follows an option's name, such as -I.
 _ABSOLUTE_IN_FLAG = re.compile(r"(?:^|[=,@]|(?:^|[=,])-[A-Za-z-]+)(/[^,]*)")
@@ -26,6 +25,8 @@ class Setting(NamedTuple):
     headers: tuple[tuple[str, str], ...] = ()
     #: The text that a kernel puts before its own, as with `T.import_source`.
     preludes: tuple[str, ...] = ()
+    #: The start of the source, where that is split off. The unit has it once.
+    head: str = ""
 
 
 def compiler_flags(program: Program, target: Target) -> list[str]:
@@ -54,7 +55,7 @@ def self_contained(source: str, flags: list[str], preludes: list[str], folder: P
     tilelang = str(toolchain.package_folder("tilelang"))
 
     def relative(text: str) -> str:
-        return text.replace(str(folder), _OWN).replace(tilelang, "tilelang")
+        return text.replace(str(folder), OWN).replace(tilelang, "tilelang")
 
     headers: tuple[tuple[str, str], ...] = ()
     if any(str(folder) in text for text in (source, *flags)):

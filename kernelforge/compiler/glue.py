@@ -1,22 +1,28 @@
 """A launch plan as C: the functions that stand between the fixed launcher and one kernel."""
 
+import base64
+import json
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
-from kernelforge.compiler.launch_plan import C_TYPES, Launch, LaunchPlan, Step, TensorMap
-from kernelforge.signature import Signature
+from kernelforge.compiler.launch_plan import C_TYPES, Im2ColMap, Launch, LaunchPlan, Names, Step, TensorMap
+from kernelforge.frontend.interface import Interface, Parameter
+from kernelforge.signature import DTYPES, Scalar
 from kernelforge.signature.expressions import Expr, Operation, Place, places_in, to_c, to_checked_c
 
 _C_PLACES = {
     "data": "call->tensors[{number}].data",
     "shape": "call->tensors[{number}].shape[{axis}]",
     "stride": "call->tensors[{number}].stride[{axis}]",
+    "passed": "!call->tensors[{number}].is_absent",
+    "empty": "kf_is_empty(&call->tensors[{number}])",
     "real": "call->scalars[{number}].real",
     "integer": "call->scalars[{number}].integer",
     "multiprocessors": "(int64_t)call->multiprocessors",
     "resident_blocks": "kf_resident_blocks(call, {number})",
     "workspace": "(call->workspace + offsets[{number}])",
 }
-_OF_TENSORS = ("data", "shape", "stride")
+_OF_TENSORS = ("data", "shape", "stride", "passed")
 
 
 def braces(values: Iterable[object]) -> str:
@@ -24,10 +30,10 @@ def braces(values: Iterable[object]) -> str:
     return "{" + (", ".join(map(str, values)) or "0") + "}"
 
 
-def write_glue(signature: Signature, plan: LaunchPlan, name: str, *, is_cuda: bool) -> str:
+def write_glue(names: Names, plan: LaunchPlan, name: str, *, is_cuda: bool) -> str:
     """`refusal_NAME`, `run_NAME` and, where there is a workspace, `workspace_NAME`. kf.h's kf_kernel has them."""
     parts = [] if is_cuda else [_declaration(launch) for launch in plan.launches]
-    refusals = [f'if (!{_c(guard)}) return "{_describe(signature, guard)}";' for guard in plan.guards]
+    refusals = [f'if (!{_c(guard)}) return "{_describe(names, guard)}";' for guard in plan.guards]
     parts.append(_function(f"const char *refusal_{name}(const kf_call *call)", [*refusals, "return NULL;"]))
     offsets = _workspace_offsets(plan.workspace)
     if plan.workspace:
@@ -36,6 +42,42 @@ def write_glue(signature: Signature, plan: LaunchPlan, name: str, *, is_cuda: bo
     steps = [*offsets, *_tensor_maps(plan), *_steps(plan, is_cuda=is_cuda), "return true;"]
     parts.append(_function(f"bool run_{name}(kf_call *call)", steps))
     return "".join(parts)
+
+
+def scalar_type(scalar: Scalar) -> str:
+    """A kf_scalar."""
+    if scalar.python_type is float:
+        return braces(["KF_REAL_OR_NONE" if scalar.optional else "KF_REAL"])
+    if scalar.python_type is bool:
+        return braces(["KF_BOOLEAN"])
+    values = DTYPES[scalar.dtype].integers
+    # C has no literal for the lowest int64, and a call cannot carry more than the highest.
+    return braces(["KF_INTEGER", f"{values[0] + 1}LL - 1", f"{min(values[-1], 2**63 - 1)}LL"])
+
+
+def _parameter(parameter: Parameter) -> str:
+    """As in TileLang, any bytes will do for packed numbers, and integers of one byte for booleans."""
+    if parameter.packing > 1:
+        names = [name for name, dtype in DTYPES.items() if dtype.item_bytes == 1]
+    else:
+        names = ["bool", "int8", "uint8"] if parameter.dtype == "bool" else [parameter.torch_dtype]
+    codes = sum({1 << DTYPES[name].code for name in names})
+    return braces([codes, DTYPES[names[0]].item_bytes, len(parameter.shape or ())])
+
+
+def program_entry(interface: Interface, name: str, generated: str, compiled: str) -> str:
+    """`program_NAME`, by which a kernel is called as in TileLang. It holds the source, before and after any callback."""
+    tensors, scalars = ([interface.parameters[at] for at in part] for part in (interface.tensors, interface.scalars))
+    sources = base64.b64encode(
+        zlib.compress(json.dumps([generated, None if compiled == generated else compiled]).encode())
+    )
+    fields = [
+        *map(len, (interface.inputs, tensors, scalars)),
+        f"(const kf_parameter[]){braces(map(_parameter, tensors))}",
+        f"(const kf_scalar[]){braces(scalar_type(Scalar(each.dtype)) for each in scalars)}",
+        f'"{sources.decode()}"',
+    ]
+    return f"const kf_program program_{name} = {braces(fields)};\n"
 
 
 def _spell(place: Place | str) -> str:
@@ -55,17 +97,21 @@ def _function(header: str, lines: Sequence[str]) -> str:
     return f"{header} {{\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
 
 
-def _describe(signature: Signature, guard: Expr) -> str:
+def _describe(names: Names, guard: Expr) -> str:
     """The index of the first tensor in a guard, and the guard in the names that a caller knows."""
 
     def spell(place: Place | str) -> str:
         if isinstance(place, str):
             return place
+        if place.kind == "passed":
+            return f"{names.tensors[place.number]} is not None"
         if place.kind in _OF_TENSORS:
             axis = "" if place.kind == "data" else f"[{place.axis}]"
-            return f"{signature.tensors[place.number]}.{place.kind}{axis}"
-        return signature.scalars[place.number] if place.kind in ("real", "integer") else place.kind
+            return f"{names.tensors[place.number]}.{place.kind}{axis}"
+        return names.scalars[place.number] if place.kind in ("real", "integer") else place.kind
 
+    while isinstance(guard, Operation) and guard.operator == "when":
+        guard = guard.operands[1]
     culprit = next((place.number for place in places_in(guard) if place.kind in _OF_TENSORS), 0)
     text = to_c(guard, spell).replace("kf_", "").replace("(uintptr_t)", "")
     is_bracketed = isinstance(guard, Operation) and guard.operator != "cast" and text.startswith("(")
@@ -94,7 +140,10 @@ def _tensor_maps(plan: LaunchPlan) -> Iterator[str]:
         for place, (_, value) in enumerate(launch.arguments):
             if isinstance(value, TensorMap):
                 arrays = map(_initialiser, (value.shape, value.byte_strides, value.box, value.element_strides))
-                tiling = braces([_c(value.dtype), len(value.shape), _c(value.address), *arrays, *map(_c, value.modes)])
+                modes = [*map(_c, value.modes[:4])]
+                if isinstance(value, Im2ColMap):
+                    modes += ["true", _initialiser(value.modes[4:])]
+                tiling = braces([_c(value.dtype), len(value.shape), _c(value.address), *arrays, *modes])
                 yield f"kf_tensor_map map{index}_{place};"
                 yield _when(launch, f"kf_encode(call, &map{index}_{place}, &(kf_tiling){tiling})")
 

@@ -12,10 +12,19 @@ from tilelang import tvm
 from kernelforge.compiler import analysis
 from kernelforge.compiler.analysis import Node, callee, nodes
 from kernelforge.compiler.kernel_parameters import Scope, c_type
-from kernelforge.compiler.launch_plan import Argument, Extent, Launch, LaunchPlan, Memset, Step, TensorMap
+from kernelforge.compiler.launch_plan import (
+    Argument,
+    Extent,
+    Im2ColMap,
+    Launch,
+    LaunchPlan,
+    Memset,
+    Names,
+    Step,
+    TensorMap,
+)
 from kernelforge.errors import BuildError
 from kernelforge.frontend.program import MEMSET
-from kernelforge.signature import Signature
 from kernelforge.signature.expressions import Expr, Place, apply
 from kernelforge.targets import Target
 
@@ -23,7 +32,8 @@ tirx = tvm.tirx
 
 _MOST_THREADS = 1024
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
-_TENSOR_MAP = "__tvm_tensormap_create_tiled"
+_TILED_MAP = "__tvm_tensormap_create_tiled"
+_TENSOR_MAPS = (_TILED_MAP, "__tvm_tensormap_create_im2col")
 #: The launcher has no need of these.
 _IGNORED_CALLS = ("__tvm_set_device", "tirx.assume")
 _GRID, _BLOCK, _CLUSTER = "blockIdx.", "threadIdx.", "tir.cluster_dim_"
@@ -31,17 +41,27 @@ _SHARED = "tirx.use_dyn_shared_memory"
 
 
 def read_plan(
-    scope: Scope, signature: Signature, target: Target, host: Node, devices: Mapping[str, Node], spare: Sequence[Node]
+    scope: Scope,
+    names: Names,
+    target: Target,
+    host: Node,
+    devices: Mapping[str, Node],
+    spare: Sequence[Node],
+    *,
+    is_saved: bool = False,
 ) -> LaunchPlan:
-    """`scope` knows the kernel's parameters. `spare` are the buffers of its workspace that were made parameters."""
-    reader = _Reader(scope, signature, target, devices)
+    """`scope` knows the kernel's parameters. `spare` are the buffers of its workspace that were made parameters.
+
+    A saved program has no other kernel to take a call, so its guards ask only for the alignment that it surely needs.
+    """
+    reader = _Reader(scope, names, target, devices, is_saved)
     for buffer in spare:
         reader.allocate(buffer)
     reader.read_function(host)
     steps = reader.steps
     if not any(isinstance(step, Launch) for step in steps):
         raise BuildError("it has no T.Kernel")
-    if len(steps) > 1:
+    if len(steps) > 1 or is_saved:
         steps = [_unless_empty(step) if isinstance(step, Launch) else step for step in steps]
     return LaunchPlan(tuple(scope.guards), tuple(reader.workspace), tuple(steps))
 
@@ -64,10 +84,11 @@ def _is_workspace(value: Expr) -> bool:
 
 
 class _Reader:
-    def __init__(self, scope: Scope, signature: Signature, target: Target, devices: Mapping[str, Node]) -> None:
-        self._scope, self._signature, self._target, self._devices = scope, signature, target, devices
-        #: The arguments that each TMA descriptor was last made from.
-        self._tensor_maps: dict[Node, list[Node]] = {}
+    def __init__(self, scope: Scope, names: Names, target: Target, devices: Mapping[str, Node], is_saved: bool) -> None:
+        self._scope, self._names, self._target, self._devices = scope, names, target, devices
+        self._is_saved = is_saved
+        #: The function and the arguments that each TMA descriptor was last made with.
+        self._tensor_maps: dict[Node, tuple[str, list[Node]]] = {}
         self.workspace: list[Expr] = []
         self.steps: list[Step] = []
 
@@ -84,9 +105,9 @@ class _Reader:
         """Outside its compute scope, the function unpacks and checks its arguments, as the launcher does itself."""
         for call in nodes(host.body, tirx.Call):
             is_packed = getattr(call.op, "name", None) == "tirx.tvm_call_packed"
-            if is_packed and callee(call) not in (*self._devices, *_IGNORED_CALLS, _TENSOR_MAP, MEMSET):
+            if is_packed and callee(call) not in (*self._devices, *_IGNORED_CALLS, *_TENSOR_MAPS, MEMSET):
                 raise BuildError(f"it needs the host to call {callee(call)}, which the launcher does not")
-            if callee(call) == _TENSOR_MAP:
+            if callee(call) in _TENSOR_MAPS:
                 self._read_call(call)
         for attribute in nodes(host.body, tirx.AttrStmt):
             if attribute.attr_key == "compute_scope":
@@ -138,15 +159,15 @@ class _Reader:
             address, byte, length = map(self._scope.read, values)
             self._check_may_write(address)
             self.steps.append(Memset(address, byte, length, self._scope.condition))
-        elif name == _TENSOR_MAP:
-            self._tensor_maps[values[0]] = values[1:]
+        elif name in _TENSOR_MAPS:
+            self._tensor_maps[values[0]] = name, values[1:]
         elif name not in _IGNORED_CALLS:
             raise BuildError(f"it needs the host to call {name}, which the launcher does not")
 
     def _check_may_write(self, address: Expr) -> None:
         if isinstance(address, Place) and address.kind == "data":
-            name = self._signature.tensors[address.number]
-            if name not in self._signature.results:
+            name = self._names.tensors[address.number]
+            if name not in self._names.results:
                 raise BuildError(f"it writes to its input {name}, which the op must then name in `mutates`")
 
     def _launch(self, symbol: str, device: Node, values: Sequence[Node]) -> Launch:
@@ -160,27 +181,30 @@ class _Reader:
 
     def _argument(self, device: Node, param: Node, node: Node) -> Argument:
         if node in self._tensor_maps:
-            return Argument("tensor_map", self._tensor_map(self._tensor_maps[node]))
+            return Argument("tensor_map", self._tensor_map(*self._tensor_maps[node]))
         c_type(param.dtype)
         value = self._scope.read(node)
         if str(param.dtype) == "handle":
-            self._require_aligned(value, analysis.alignment(device, param))
+            self._require_aligned(value, analysis.alignment(device, param, only_sure=self._is_saved))
         return Argument(str(param.dtype), value)
 
     def _require_aligned(self, address: Expr, alignment: int) -> None:
         if alignment > 1 and not _is_workspace(address):
             self._scope.require("==", apply("remainder", apply("cast", "uintptr_t", address), alignment), 0)
 
-    def _tensor_map(self, arguments: Sequence[Node]) -> TensorMap:
+    def _tensor_map(self, maker: str, arguments: Sequence[Node]) -> TensorMap:
         dtype, rank, address, *rest = map(self._scope.read, arguments)
         assert isinstance(rank, int)
-        shape, strides, box, steps = (tuple(rest[part * rank : (part + 1) * rank]) for part in range(4))
+        shape, strides, third, fourth = (tuple(rest[part * rank : (part + 1) * rank]) for part in range(4))
         self._require_aligned(address, 16)
         for size in shape:
             self._scope.require("&&", apply(">", size, 0), apply("<=", size, 2**31 - 1))
         for stride in strides[1:]:
             self._scope.require("&&", apply("==", apply("remainder", stride, 16), 0), apply("<", stride, 2**40))
-        return TensorMap(dtype, address, shape, strides[1:], box, steps, tuple(rest[4 * rank :]))
+        if maker == _TILED_MAP:
+            return TensorMap(dtype, address, shape, strides[1:], third, fourth, tuple(rest[4 * rank :]))
+        corners, box, modes = rest[3 * rank : -6], rest[-6:-4], rest[-4:]
+        return Im2ColMap(dtype, address, shape, strides[1:], tuple(box), third, (*modes, *corners))
 
     def _on_gpu(self, launch: Launch, device: Node, values: Sequence[Node]) -> Launch:
         """`values` are those of the device function's launch parameters."""

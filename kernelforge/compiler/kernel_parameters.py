@@ -60,6 +60,9 @@ class Scope:
     def define(self, variable: Node, value: Expr) -> None:
         self._known[variable] = value
 
+    def forget(self, variable: Node) -> None:
+        del self._known[variable]
+
     def require(self, operator: str, *operands: Expr) -> None:
         self.require_true(apply(operator, *operands))
 
@@ -168,7 +171,10 @@ def bind_parameters(scope: Scope, signature: Signature, form: Form, function: No
     for node, value in stated:
         if (wanted := scope.read(node)) != value:
             scope.require("==", value, wanted)
+    require_assumptions(scope, function)
 
+
+def require_assumptions(scope: Scope, function: Node) -> None:
     for call in nodes(function.body, tirx.Call):
         if callee(call) == "tirx.assume" and _is_about_parameters(scope, call.args[0]):
             scope.require_true(scope.read(call.args[0]))

@@ -3,7 +3,7 @@
 Its expressions have a `Place` where they use something that the call supplies.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from kernelforge.signature import DTYPES
 from kernelforge.signature.expressions import Expr
@@ -19,6 +19,20 @@ C_TYPES = {
 Extent = tuple[Expr, Expr, Expr]
 
 
+class Names(Protocol):
+    """Those of a call's parameters, by their numbers in a `Place`. A `Signature` has them."""
+
+    @property
+    def tensors(self) -> tuple[str, ...]: ...
+
+    @property
+    def scalars(self) -> tuple[str, ...]: ...
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The tensors that may be written."""
+
+
 class TensorMap(NamedTuple):
     """A TMA descriptor. The fields are the arguments of cuTensorMapEncodeTiled."""
 
@@ -31,6 +45,10 @@ class TensorMap(NamedTuple):
     element_strides: tuple[Expr, ...]
     #: The interleave, the swizzle, the L2 promotion and the fill.
     modes: tuple[Expr, ...]
+
+
+class Im2ColMap(TensorMap):
+    """One for cuTensorMapEncodeIm2col. Its box is the pixels and channels, and the corners follow its modes."""
 
 
 class Argument(NamedTuple):

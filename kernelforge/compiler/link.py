@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.digest import compiler_digest, digest
-from kernelforge.compiler.tables import write_tables
+from kernelforge.compiler.tables import IndexedRoute, write_tables
 from kernelforge.compiler.toolchain import Unit, compile_unit
 from kernelforge.frontend.declaration import Kernel, Op
 from kernelforge.keys import Variant
+from kernelforge.signature import Signature
 from kernelforge.targets import Target
 
 # What this module imports at run time is part of every library's key.
@@ -66,7 +67,18 @@ def host_units(target: Target, objects: Sequence["Object"]) -> list[Unit]:
 
 
 def link(plan: LinkPlan, objects: Sequence["Object"], compiled: Callable[[Unit], bytes] = compile_unit) -> bytes:
-    units, suffix = host_units(plan.target, objects), "cubin" if plan.target.is_cuda else "o"
+    routes = list(zip((route.bucket for route in plan.routes), map(tuple, plan.route_indices()), strict=True))
+    return link_objects(plan.op.signature, plan.target, objects, routes, compiled)
+
+
+def link_objects(
+    signature: Signature,
+    target: Target,
+    objects: Sequence["Object"],
+    routes: Sequence[IndexedRoute],
+    compiled: Callable[[Unit], bytes] = compile_unit,
+) -> bytes:
+    units, suffix = host_units(target, objects), "cubin" if target.is_cuda else "o"
     host = {f"host{index:06}.o": compiled(unit) for index, unit in enumerate(units)}
     images: dict[str, bytes] = {}
     kernels = []
@@ -77,12 +89,11 @@ def link(plan: LinkPlan, objects: Sequence["Object"], compiled: Callable[[Unit],
             if filename not in images:
                 images[filename] = item.binary[start:end]
             kernels.append((filename, entry))
-    routes = list(zip((route.bucket for route in plan.routes), map(tuple, plan.route_indices()), strict=True))
-    tables = write_tables(plan.op.signature, plan.target, kernels, routes)
+    tables = write_tables(signature, target, kernels, routes)
     return toolchain.link_library(tables.encode(), {**dict(units[0].headers), **host, **images})
 
 
 def _launcher_files(target: Target) -> dict[str, bytes]:
-    names = ["kf.h", "call.c", "bind.c", "overlap.c", "torch.c"]
+    names = ["kf.h", "call.c", "bind.c", "program.c", "overlap.c", "torch.c"]
     names += ["driver.h", "cuda.c"] if target.is_cuda else ["cpu.c"]
     return {name: (_LAUNCHER / name).read_bytes() for name in names}

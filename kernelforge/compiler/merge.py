@@ -30,6 +30,10 @@ def merge(
     ops = by_name(op for op, _ in planned)
     kept, dropped = [], []
     for library in base:
+        if library.recording:
+            if (library.recording, library.target) not in replaced:
+                kept.append(_whole(cache, library))
+            continue
         new = planned.get((ops[library.op], library.target), ()) if library.op in ops else ()
         others = [item for item in library.served if (item.spec, library.target) not in replaced]
         given = {(item.spec, item.variant) for item in (*others, *new)}
@@ -46,6 +50,13 @@ def merge(
                 carry_over(op, TARGETS[library.target], item) for item in others
             )
     return contents, kept, dropped
+
+
+def _whole(cache: Cache, library: Library) -> Library:
+    if not cache.has_library(library):
+        advice = f"give `build` the recording {printable(library.recording)} too, or drop it"
+        raise BuildError(f"cannot rebuild {library.filename}, which is damaged; {advice}")
+    return library
 
 
 def _check_same_op(library: Library, op: Op, spec: str) -> None:

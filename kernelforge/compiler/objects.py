@@ -11,7 +11,7 @@ from kernelforge.targets import Target
 
 # nvcc spends about a second on TileLang's headers in each translation unit, and a tenth of that on a kernel.
 GROUP_SIZE = 16
-_LOWERING = "kernelforge.compiler.lower"
+_LOWERING, _LOWERING_SAVED = "kernelforge.compiler.lower", "kernelforge.compiler.lower_saved"
 
 
 class ObjectPlan(NamedTuple):
@@ -30,18 +30,24 @@ def kernel_source(op: Op) -> str:
     return sources_of(op).digest
 
 
+def saved_parts(target: Target) -> dict[str, str]:
+    """What the keys of all saved programs have in common, by name."""
+    return _tool_parts(_LOWERING_SAVED, target)
+
+
+def _tool_parts(lowering: str, target: Target) -> dict[str, str]:
+    return {
+        "kernelforge's lowering code": compiler_digest(lowering)[:16],
+        **toolchain.compile_versions(target),
+        "the compiler's flags": " ".join(toolchain.compile_flags(target)),
+    }
+
+
 def object_parts(op: Op, target: Target) -> dict[str, str]:
     """What the keys of an op's objects have in common, by name."""
     sources = sources_of(op)
     torch = {"torch": toolchain.package_version("torch", "torch")} if sources.imports_torch else {}
-    return {
-        **sources.parts,
-        **torch,
-        "kernelforge's lowering code": compiler_digest(_LOWERING)[:16],
-        "the op's signature": digest(op.signature)[:16],
-        **toolchain.compile_versions(target),
-        "the compiler's flags": " ".join(toolchain.compile_flags(target)),
-    }
+    return {**sources.parts, **torch, "the op's signature": digest(op.signature)[:16], **_tool_parts(_LOWERING, target)}
 
 
 def plan_objects(op: Op, groups: Iterable[Iterable[Kernel]]) -> list[ObjectPlan]:

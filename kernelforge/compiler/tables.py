@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.dispatch_tree import Box, Tree
-from kernelforge.compiler.glue import braces
+from kernelforge.compiler.glue import braces, scalar_type
 from kernelforge.keys import Json, Options, Variant
-from kernelforge.signature import DTYPES, Form, Scalar, Signature
+from kernelforge.signature import DTYPES, Form, Signature
 from kernelforge.signature.expressions import Expr, Operation, to_checked_c
 from kernelforge.signature.parameters import Layout
 from kernelforge.targets import Target
@@ -21,7 +21,7 @@ def write_tables(
     signature: Signature, target: Target, kernels: Sequence[tuple[str, Json]], routes: Sequence[IndexedRoute]
 ) -> str:
     """`kernels` has the file of each kernel's image, and its entry in its object."""
-    sizes = signature.all_sizes
+    keyed = [dim.name for dim in signature.dims]
     cubins = list(dict.fromkeys(filename for filename, _ in kernels)) if target.is_cuda else []
     fields = {
         "device_type": _DLPACK_CUDA if target.is_cuda else _DLPACK_CPU,
@@ -31,14 +31,13 @@ def write_tables(
         "scalars": len(signature.scalars),
         "size_count": len(signature.sizes),
         "key_dims": len(signature.dims),
-        "dims": len(sizes),
-        "constants": braces(size if isinstance(size, int) else -1 for size in sizes),
-        "at_most": braces(sizes.index(dim.at_most or dim.name) for dim in signature.dims),
+        "at_most": braces(signature.named_sizes.index(dim.at_most or dim.name) for dim in signature.dims),
         "multiples": braces(dim.multiple for dim in signature.dims),
-        "sizes": _bits(sizes, signature.sizes),
-        "any_when_empty": _bits(sizes, signature.any_when_empty),
+        "sizes": _bits(keyed, signature.sizes),
+        "any_when_empty": _bits(keyed, signature.any_when_empty),
         "written": _bits(signature.tensors, signature.results),
         "out_may_be": _bits(signature.tensors, signature.out_may_be),
+        "is_unchecked": int(signature.function is not None),
         "form_count": len(signature.forms),
         "kernel_count": len(kernels),
         "function_count": sum(len(entry["functions"]) for _, entry in kernels),
@@ -49,7 +48,7 @@ def write_tables(
         '#include "kf.h"',
         *(_embed(index, filename) for index, filename in enumerate(cubins)),
         _array("unsigned char *const images", (f"kf_image{index}" for index in range(len(cubins)))),
-        _array("kf_scalar scalar_types", map(_scalar, signature.scalar_types)),
+        _array("kf_scalar scalar_types", map(scalar_type, signature.scalar_types)),
         *_dispatch_tables(signature, routes),
         *_kernel_tables(kernels, {filename: index for index, filename in enumerate(cubins)}),
         f"const kf_library kf_tables = {braces(f'.{name} = {value}' for name, value in fields.items())};",
@@ -70,16 +69,6 @@ def _embed(index: int, filename: str) -> str:
     return (
         f'__asm__("{assembly}");\nextern const unsigned char kf_image{index}[] __attribute__((visibility("hidden")));'
     )
-
-
-def _scalar(scalar: Scalar) -> str:
-    if scalar.python_type is float:
-        return braces(["KF_REAL_OR_NONE" if scalar.optional else "KF_REAL"])
-    if scalar.python_type is bool:
-        return braces(["KF_BOOLEAN"])
-    values = DTYPES[scalar.dtype].integers
-    # C has no literal for the lowest int64.
-    return braces(["KF_INTEGER", f"{values[0] + 1}LL - 1", f"{values[-1]}LL"])
 
 
 def _shape(layout: Layout, dims: int) -> str:
@@ -123,8 +112,10 @@ def _dispatch_tables(signature: Signature, routes: Sequence[IndexedRoute]) -> li
         box = Box(tuple(span for _, span in bucket.dims), starts[kernels])
         boxes.setdefault((bucket.dtype, bucket.options), []).append(box)
 
-    tree, sizes, parts, forms = Tree(), signature.all_sizes, [], []
+    tree, parts, forms = Tree(), [], []
     for index, form in enumerate(signature.forms):
+        sizes = signature.sizes_of(form)
+        parts.append(_array(f"int64_t constants{index}", (size if isinstance(size, int) else -1 for size in sizes)))
         tensors = (_tensor(sizes, form, place) for place in range(len(form.tensors)))
         parts.append(_array(f"kf_tensor tensors{index}", tensors))
         if lines := _derivation(signature, sizes, form):
@@ -132,7 +123,11 @@ def _dispatch_tables(signature: Signature, routes: Sequence[IndexedRoute]) -> li
             parts.append(f"static bool derive{index}(int64_t *dims) {{\n  {body}\n}}")
         root = tree.add(boxes.get((form.dtype, form.options), []))
         derive = f"derive{index}" if lines else "NULL"
-        forms.append(braces([f"tensors{index}", derive, signature.selector(form.options), *root]))
+        forms.append(
+            braces(
+                [f"tensors{index}", len(sizes), f"constants{index}", derive, signature.selector(form.options), *root]
+            )
+        )
     edges = map(braces, tree.edges)
     return [*parts, _array("kf_form forms", forms), _array("kf_edge edges", edges), _array("int32_t routes", flat)]
 
@@ -144,10 +139,13 @@ def _kernel_tables(kernels: Sequence[tuple[str, Json]], images: dict[str, int]) 
         prototypes.append(f"const char *refusal_{name}(const kf_call *); bool run_{name}(kf_call *);")
         if entry["has_workspace"]:
             prototypes.append(f"int64_t workspace_{name}(const kf_call *);")
+        program = f"&program_{name}" if "program" in entry else "NULL"
+        if "program" in entry:
+            prototypes.append(f"extern const kf_program program_{name};")
         shared_bytes = max(each["dynamic_shared_bytes"] + each["static_shared_bytes"] for each in own)
         is_cooperative = any(each["cooperative_threads"] for each in own)
         glue = f"refusal_{name}", f"workspace_{name}" if entry["has_workspace"] else "NULL", f"run_{name}"
-        rows.append(braces([len(functions), len(own), shared_bytes, int(is_cooperative), *glue]))
+        rows.append(braces([len(functions), len(own), shared_bytes, int(is_cooperative), *glue, program]))
         for each in own:
             launching = int(each["pdl"]), each["cooperative_threads"], each["dynamic_shared_bytes"]
             functions.append(braces([f'"{each["symbol"]}"', images.get(filename, 0), *launching]))

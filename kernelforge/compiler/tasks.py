@@ -1,15 +1,17 @@
 """What the compiler's workers run. Their owner imports this too, so TileLang is imported only when a task needs it."""
 
 import os
+from typing import Any
 from collections.abc import Callable
 
 from kernelforge.compiler import reads, toolchain
 from kernelforge.compiler.flags import Setting
-from kernelforge.compiler.lowered import Lowered
-from kernelforge.compiler.objects import object_parts
+from kernelforge.compiler.lowered import Lowered, Subject
+from kernelforge.compiler.objects import object_parts, saved_parts
 from kernelforge.errors import BuildError, KernelError, describe_error
 from kernelforge.frontend.declaration import Kernel
 from kernelforge.frontend.loader import Parcel
+from kernelforge.frontend.saved import SavedProgram
 from kernelforge.targets import Target
 from kernelforge.workers.process import Result
 from kernelforge.workers.server import watched
@@ -46,6 +48,18 @@ def lower_kernel(parcel: Parcel, parts: dict[str, str], kernel: Kernel, name: st
     if op.plugin:
         reads.check(op)
     return lowered
+
+
+def lower_program(parts: dict[str, str], saved: SavedProgram, subject: Subject, *arguments: Any) -> Lowered:
+    """The arguments are the rest of `lower_saved`'s."""
+    _check_alike(parts, saved_parts(subject.target))
+    from kernelforge.compiler.lower_saved import lower_saved
+
+    try:
+        return lower_saved(saved, subject, *arguments)
+    except Exception as error:
+        reason = str(error) if isinstance(error, BuildError) else f"{type(error).__name__}: {str(error).strip()}"
+        raise KernelError(f"lower {subject}", reason) from None
 
 
 def compile_source(versions: dict[str, str], target: Target, text: str, setting: Setting) -> bytes:

@@ -11,5 +11,6 @@ with tempfile.TemporaryDirectory() as _unused:
     os.environ["TILELANG_CACHE_DIR"] = _unused
     from kernelforge.compiler import tasks
     from kernelforge.compiler.lower import lower
+    from kernelforge.compiler.lower_saved import lower_saved
 
-__all__ = ["lower", "tasks"]
+__all__ = ["lower", "lower_saved", "tasks"]

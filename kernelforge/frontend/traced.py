@@ -70,7 +70,9 @@ def shown(value: Any) -> Any:
 
 def name_of(function: Any) -> str:
     function = getattr(function, "orig_func", function)
-    return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}".replace("<locals>.", "")
+    return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__name__)}".replace(
+        "<locals>.", ""
+    )
 
 
 def _held_by(function: Any) -> Json:

@@ -14,6 +14,7 @@ from kernelforge.runtime.locks import fork_safe_lock
 PDL = 1
 DRY_RUN = 2
 _SUPPLIES_WORKSPACE = 1 << 32
+PROGRAM = 1 << 33
 
 _ALLOCATOR = (
     "aoti_torch_get_current_device_index",
@@ -47,6 +48,17 @@ class Native(NamedTuple):
     #: Whether it was linked with the first launcher, which lacks some checks. first_launcher.py makes them for it.
     has_first_launcher: bool
     has_workspace: bool
+    library: ctypes.CDLL
+
+    def sources(self, kernel: int) -> tuple[str, str]:
+        """A program's source as TileLang generated it, and as it was compiled."""
+        import base64
+        import json
+        import zlib
+
+        self.library.kf_sources.restype = ctypes.c_char_p
+        generated, compiled = json.loads(zlib.decompress(base64.b64decode(self.library.kf_sources(kernel))))
+        return generated, compiled or generated
 
     def call(self, *values: Any) -> str | None:
         failure = self.entry(*values)
@@ -74,8 +86,9 @@ def answer_request(entry: NativeCall, failure: str, values: Sequence[Any]) -> st
         return failure
     import torch
 
-    mode, first, *rest = values
-    return entry(mode | _SUPPLIES_WORKSPACE, first, *rest, torch.empty(size, dtype=torch.uint8, device=first.device))
+    mode, *rest = values
+    device = next(each.device for each in rest if each is not None)
+    return entry(mode | _SUPPLIES_WORKSPACE, *rest, torch.empty(size, dtype=torch.uint8, device=device))
 
 
 _mapped: dict[bytes, Native] = {}
@@ -131,7 +144,7 @@ def _entry_points(library: ctypes.CDLL) -> Native:
     # A torch that is built for the CPU alone lacks these.
     if has_workspace and all(hasattr(_libtorch(), name) for name in _ALLOCATOR):
         library.kf_connect_allocator(*(getattr(_libtorch(), name) for name in _ALLOCATOR))
-    return Native(call, preload, has_first_launcher=connect is None, has_workspace=has_workspace)
+    return Native(call, preload, has_first_launcher=connect is None, has_workspace=has_workspace, library=library)
 
 
 def map_library(name: str, binary: bytes) -> Native:

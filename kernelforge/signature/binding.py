@@ -128,7 +128,7 @@ def fit(signature: Signature, form: Form, shapes: Shapes, given: Mapping[str, in
         if dim not in found.values and size in found.values:
             found.values[dim] = max(evaluate(inverse, {SHOWN: found.values[size]}), 0)
             found.sources[dim] = found.sources[size]
-    sizes = {name: found.values.get(name, 0) for name in signature.all_sizes if isinstance(name, str)}
+    sizes = {name: found.values.get(name, 0) for name in signature.sizes_of(form) if isinstance(name, str)}
     for place in shapes:
         if reason := _wrong_expression(form.tensors[place], found.values, sizes):
             return misfit(place, reason)

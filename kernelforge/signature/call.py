@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kernelforge.keys import Json, Key, Options, Variant
 from kernelforge.signature.dtypes import DTYPES, SCALAR_DTYPES
 from kernelforge.signature.expressions import Expr, Operation, evaluate, names_in, solve
-from kernelforge.signature.parameters import Dim, Form, Keyword, Scalar, Tensor
+from kernelforge.signature.parameters import Dim, Form, Function, Keyword, Scalar, Tensor
 
 #: Attributes of a loaded release that are not ops.
 RESERVED_NAMES = ("info", "misses", "preload", "release", "supports")
@@ -22,8 +22,14 @@ LIMITS = {
     "axes in a tensor": 8,
     "shapes of a tensor": 3,
 }
+#: The only keyword of the op of a `jit` entry. Its value is the `label` of a form.
+VARIANT = "variant"
 #: In a `Solution`, the name that stands for the size which a tensor shows. No dimension can have it.
 SHOWN = "_shown"
+
+
+def label(options: Options) -> str:
+    return " ".join(f"{name}={value}" for name, value in options) or "only"
 
 
 class Violation(NamedTuple):
@@ -58,6 +64,7 @@ class Signature(NamedTuple):
     forms: tuple[Form, ...]
     scalar_types: tuple[Scalar, ...] = ()  # one for each of `scalars`
     pools: tuple[str, ...] = ()  # the inputs that are too large to copy, and of which a call touches only a part
+    function: Function | None = None  # for the op of a `jit` entry
 
     @property
     def typed_scalars(self) -> dict[str, Scalar]:
@@ -107,15 +114,22 @@ class Signature(NamedTuple):
     @property
     def any_when_empty(self) -> tuple[str, ...]:
         """The dimensions that every kernel also takes at 0: the ranged ones, and those of an optional tensor alone."""
-        required = {name for tensor in self.forms[0].tensors if not tensor.optional for name in tensor.names}
+        required = {
+            name for form in self.forms[:1] for tensor in form.tensors if not tensor.optional for name in tensor.names
+        }
         return tuple(dim.name for dim in self.dims if dim.ranged or dim.name not in required)
 
     @property
-    def all_sizes(self) -> list[Expr]:
-        """The dimensions of the shape key, then every other dimension, number and expression in a tensor's shape."""
-        tensors = [tensor for form in self.forms for tensor in form.tensors]
-        in_tensors = [size for tensor in tensors for size in (*tensor.sizes, *tensor.names)]
-        return list(dict.fromkeys([*(dim.name for dim in self.dims), *in_tensors]))
+    def named_sizes(self) -> list[str]:
+        """The dimensions of the shape key, and then those that limit them."""
+        return list(
+            dict.fromkeys([*(dim.name for dim in self.dims), *(dim.at_most for dim in self.dims if dim.at_most)])
+        )
+
+    def sizes_of(self, form: Form) -> list[Expr]:
+        """`named_sizes`, then every other dimension, number and expression in the shapes of a form's tensors."""
+        in_tensors = [size for tensor in form.tensors for size in (*tensor.sizes, *tensor.names)]
+        return list(dict.fromkeys([*self.named_sizes, *in_tensors]))
 
     def usage(self) -> dict[str, int]:
         """How much it has of each thing in `LIMITS`."""
@@ -124,7 +138,7 @@ class Signature(NamedTuple):
             "tensors": len(self.tensors),
             "scalars": len(self.scalars),
             "dimensions": len(self.dims),
-            "distinct sizes": len(self.all_sizes),
+            "distinct sizes": max(len(self.sizes_of(form)) for form in self.forms),
             "axes in a tensor": max(tensor.rank for tensor in tensors),
             "shapes of a tensor": max(len(tensor.shapes) for tensor in tensors),
         }
@@ -132,6 +146,8 @@ class Signature(NamedTuple):
     @property
     def selections(self) -> list[dict[str, str | bool]]:
         """Every way to set the keywords. A native call names one by its index."""
+        if self.function:
+            return [self.selection(form.options) for form in self.forms]
         choices = ([(name, value) for value in values] for name, values in self.keywords)
         return [self.selection(options) for options in itertools.product(*choices)]
 
@@ -141,9 +157,13 @@ class Signature(NamedTuple):
 
     def selection(self, options: Options) -> dict[str, str | bool]:
         """The keywords of a call with these options."""
+        if self.function:
+            return {VARIANT: label(options or self.forms[0].options)}
         return {each.name: each.argument(dict(options).get(each.name, each.values[0])) for each in self.keywords}
 
     def selector(self, options: Options) -> int:
+        if self.function:
+            return [form.options for form in self.forms].index(options)
         return self.selections.index(self.selection(options))
 
     def settings(self, key: Key) -> dict[str, Any]:
@@ -225,6 +245,12 @@ class Signature(NamedTuple):
     def check_names(self) -> None:
         """These names go into generated Python and C, so they must be plain identifiers."""
         named = [*(dim.name for dim in self.dims), *(each.name for each in self.keywords)]
+        if self.function:
+            named += [
+                *self.function.parameters,
+                *self.function.passed,
+                *(name for form in self.forms for name, _ in form.options),
+            ]
         for name in (self.op, *self.tensors, *self.mutates, *self.positional, *self.scalars, *named):
             if not (name.isascii() and name.isidentifier()) or name.startswith("_") or keyword.iskeyword(name):
                 raise ValueError(f"{name!r} is not a valid name in an op's signature")
@@ -236,7 +262,7 @@ class Signature(NamedTuple):
                 raise ValueError(f"a scalar's default must be a {wanted}, and that of {name} is not")
         if self.op in RESERVED_NAMES:
             raise ValueError(f"{self.op!r} is reserved, and cannot name an op")
-        if len(self.selections) > MAX_SELECTIONS:
+        if not self.function and len(self.selections) > MAX_SELECTIONS:
             raise ValueError(f"{self.op}'s keywords have more than {MAX_SELECTIONS} combinations")
 
     def to_json(self) -> Json:
@@ -247,6 +273,7 @@ class Signature(NamedTuple):
         data = {**self._asdict(), "forms": forms}
         for field in ("dims", "keywords", "scalar_types"):
             data[field] = [each._asdict() for each in data[field]]
+        data["function"] = self.function and self.function._asdict()
         return {name: value for name, value in data.items() if value or name not in self._field_defaults}
 
     @staticmethod
@@ -258,6 +285,8 @@ class Signature(NamedTuple):
             Form(form["dtype"], tuple(form["options"].items()), tuple(map(Tensor.from_json, form["tensors"])))
             for form in data["forms"]
         )
+        if function := data.get("function"):
+            fields["function"] = Function(function["name"], tuple(function["parameters"]), tuple(function["passed"]))
         if unknown := {tensor.dtype for form in fields["forms"] for tensor in form.tensors} - DTYPES.keys():
             raise ValueError(f"{min(unknown)!r} is not a dtype")
         if "scalar_types" in data:

@@ -52,6 +52,7 @@ _OPERATORS = {
     **{sign: _Operator(f"({{0}} {sign} {{1}})") for sign in ("/", "==", "!=", "<", "<=", ">", ">=", "&&", "||")},
     **{sign: _Operator(f"({{0}} {sign} {{1}})") for sign in ("&", "|", "^", "<<", ">>")},
     "remainder": _Operator("({0} % {1})"),
+    "when": _Operator("(!{0} || {1})"),
     "not": _Operator("!{0}"),
     "select": _Operator("({0} ? {1} : {2})"),
     "cast": _Operator("({0}){1}"),

@@ -136,6 +136,19 @@ class Keyword(NamedTuple):
         return _BOOLEANS[value] if set(self.values) == set(_BOOLEANS) else value
 
 
+class Function(NamedTuple):
+    """The TileLang function behind an op. Each form is one variant of it, and has its arguments as options.
+
+    A caller does not name a form. runtime/variants.py finds it from the tensors and from those arguments that are given.
+    """
+
+    name: str
+    #: What a caller passes, in order.
+    parameters: tuple[str, ...]
+    #: For each of the signature's positional parameters, the one of those that gives its value.
+    passed: tuple[str, ...]
+
+
 class Form(NamedTuple):
     """The tensors of a call, inputs then outputs, for one dtype and one choice of options."""
 

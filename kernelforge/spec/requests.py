@@ -5,13 +5,16 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.frontend.declaration import Op
 from kernelforge.frontend.loader import by_name
 from kernelforge.keys import Key, Span, Variant
 from kernelforge.progress import SILENT, Progress
 from kernelforge.targets import Target
+
+if TYPE_CHECKING:
+    from kernelforge.frontend.recording import Recording
 
 
 class Request(NamedTuple):
@@ -51,6 +54,8 @@ class Spec(NamedTuple):
     requests: tuple[Request, ...]
     #: The ops that its requests name.
     ops: tuple[Op, ...]
+    #: A recording stands as a spec that has no requests.
+    recording: "Recording | None" = None
 
     def on(self, target: Target, progress: Progress = SILENT) -> "Spec":
         """Without the variants that have no kernels for a target, which are named."""

@@ -24,6 +24,15 @@ class Object(NamedTuple):
     kernels: list[Json]
 
 
+def joined(objects: Iterable[Object]) -> Object:
+    """One that holds the images of them all."""
+    binary, kernels = b"", []
+    for item in objects:
+        kernels += [{**entry, "image": [len(binary) + end for end in entry["image"]]} for entry in item.kernels]
+        binary += item.binary
+    return Object(binary, kernels)
+
+
 class Cache:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._path: Path | None = None

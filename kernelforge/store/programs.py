@@ -50,7 +50,9 @@ class Listing(NamedTuple):
 
     def to_json(self) -> Json:
         defaults = self._field_defaults
-        return {name: value for name, value in self._asdict().items() if name not in defaults or value != defaults[name]}
+        return {
+            name: value for name, value in self._asdict().items() if name not in defaults or value != defaults[name]
+        }
 
     @staticmethod
     def from_json(data: Json) -> "Listing":

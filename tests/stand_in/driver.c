@@ -133,3 +133,14 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **a
   LIST("arguments", low_words, argument_count);
   END;
 }
+
+CUresult cuTensorMapEncodeIm2col(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
+                                 const cuuint64_t *shape, const cuuint64_t *strides, const int *lower, const int *upper,
+                                 cuuint32_t channels, cuuint32_t pixels, const cuuint32_t *steps,
+                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  BEGIN;
+  LIST("shape", shape, rank);
+  note(", \"channels\": %u, \"pixels\": %u, \"lower\": %d, \"upper\": %d", channels, pixels, lower[0], upper[0]);
+  END;
+}

@@ -34,7 +34,7 @@ static bool bind_sizes(kf_call *call, const kf_tensor *wanted, const kf_shape *s
 bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given) {
   const DLTensor *first_folded = NULL;
   int first_leading = 0, folded_dim = 0;
-  memcpy(call->dims, given->dims, kf_tables.dims * sizeof *call->dims);
+  for (int d = 0; d < form->dims; d++) call->dims[d] = d < kf_tables.key_dims ? given->dims[d] : form->constants[d];
   for (int i = 0; i < kf_tables.tensors; i++) {
     const kf_tensor *wanted = &form->tensors[i];
     const DLTensor *tensor = given->tensors[i], *alike = given->tensors[wanted->first_alike];
@@ -56,7 +56,7 @@ bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given) {
     if (tensor->ndim > first_folded->ndim) return false;
   }
   if (form->derive && !form->derive(call->dims)) return false;
-  for (int d = 0; d < kf_tables.dims; d++) call->dims[d] = kf_max(call->dims[d], 0);
+  for (int d = 0; d < form->dims; d++) call->dims[d] = kf_max(call->dims[d], 0);
   for (int d = 0; d < kf_tables.key_dims; d++) {
     if (call->dims[d] > call->dims[kf_tables.at_most[d]]) return false;
     if (kf_tables.multiples[d] > 1 && call->dims[d] % kf_tables.multiples[d]) return false;
@@ -104,6 +104,7 @@ static void merge_axes(kf_view *view, int at, const DLTensor *tensor, int first,
 static void make_view(kf_call *call, int index, const kf_tensor *wanted, const DLTensor *tensor, int split) {
   kf_view *view = &call->tensors[index];
   view->data = tensor ? (char *)tensor->data + tensor->byte_offset : NULL;
+  view->is_absent = !tensor;
   view->item_bytes = wanted->type_bits * wanted->type_lanes / 8;
   view->rank = wanted->rank + wanted->folded;
   view->shape[0] = 1;

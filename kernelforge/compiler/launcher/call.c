@@ -5,7 +5,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <tvm/ffi/c_api.h>
 
 #include "kf.h"
 
@@ -18,6 +17,8 @@ static int selector_of(int64_t mode) { return (mode >> 2 & 63) | (mode >> 40 & 0
 /* 1 + the index of a kernel to run in place of the one that dispatch would pick, or else 0. */
 static int32_t pinned_kernel(int64_t mode) { return mode >> 8 & 0xFFFFFF; }
 static bool supplies_workspace(int64_t mode) { return mode >> 32 & 1; }
+/* The pinned kernel is called by its own parameters, as in program.c. */
+static bool calls_program(int64_t mode) { return mode >> 33 & 1; }
 
 bool kf_fail(kf_call *call, const char *format, ...) {
   va_list values;
@@ -27,13 +28,12 @@ bool kf_fail(kf_call *call, const char *format, ...) {
   return false;
 }
 
-static const DLTensor *as_tensor(const TVMFFIAny *value) {
+const DLTensor *kf_as_tensor(const TVMFFIAny *value) {
   if (value->type_index == kTVMFFITensor) return (const DLTensor *)((const char *)value->v_obj + sizeof(TVMFFIObject));
   return value->type_index == kTVMFFIDLTensorPtr ? value->v_ptr : NULL;
 }
 
-static bool read_scalar(kf_call *call, int index, const TVMFFIAny *value) {
-  const kf_scalar *wanted = &kf_tables.scalar_types[index];
+bool kf_read_scalar(kf_call *call, int index, const kf_scalar *wanted, const TVMFFIAny *value) {
   switch (wanted->kind) {
     case KF_INTEGER:
       call->scalars[index].integer = value->v_int64;
@@ -52,16 +52,16 @@ static bool read_scalar(kf_call *call, int index, const TVMFFIAny *value) {
 
 static bool read_arguments(kf_call *call, const TVMFFIAny *values, kf_arguments *given) {
   for (int i = 0; i < kf_tables.tensors; i++, values++) {
-    const DLTensor *tensor = given->tensors[i] = as_tensor(values);
+    const DLTensor *tensor = given->tensors[i] = kf_as_tensor(values);
     if (i && values->type_index == kTVMFFINone) continue;
     if (!tensor || (int)tensor->device.device_type != kf_tables.device_type) return false;
     if (tensor->device.device_id != given->tensors[0]->device.device_id) return false;
   }
   call->device = given->tensors[0]->device.device_id;
   for (int i = 0; i < kf_tables.scalars; i++, values++)
-    if (!read_scalar(call, i, values)) return false;
-  memcpy(given->dims, kf_tables.constants, kf_tables.dims * sizeof *given->dims);
+    if (!kf_read_scalar(call, i, &kf_tables.scalar_types[i], values)) return false;
   for (int d = 0; d < kf_tables.key_dims; d++) {
+    given->dims[d] = -1;
     if (!(kf_tables.sizes >> d & 1)) continue;
     if (values->type_index != kTVMFFIInt || values->v_int64 < 1) return false;
     given->dims[d] = values++->v_int64;
@@ -145,26 +145,35 @@ static bool follow_route(kf_call *call, const int32_t *route, const kf_arguments
   return kf_fail(call, "layout %s", refusal);
 }
 
+static bool serve_program(kf_call *call, int64_t mode, const TVMFFIAny *values, int count, const kf_arguments *given) {
+  const int32_t only[] = {pinned_kernel(mode) - 1, -1};
+  if (*only < 0 || *only >= kf_tables.kernel_count || !kf_tables.kernels[*only].program) return kf_fail(call, "invalid");
+  return kf_bind_program(call, kf_tables.kernels[*only].program, values, count) &&
+         follow_route(call, only, given, is_dry_run(mode));
+}
+
 static bool serve(kf_call *call, const TVMFFIAny *values, int32_t count) {
   if (count < 1 || values[0].type_index != kTVMFFIInt) return kf_fail(call, "invalid");
   int64_t mode = values[0].v_int64;
   kf_arguments given;
   given.supplies_workspace = supplies_workspace(mode);
-  given.workspace = given.supplies_workspace ? as_tensor(&values[--count]) : NULL;
+  given.workspace = given.supplies_workspace ? kf_as_tensor(&values[--count]) : NULL;
+  call->pdl = asks_for_pdl(mode);
+  if (calls_program(mode)) return serve_program(call, mode, values + 1, count - 1, &given);
   int required = 1 + kf_tables.tensors + kf_tables.scalars + kf_tables.size_count;
   int32_t pinned = pinned_kernel(mode);
   if (count < required || count > required + kf_tables.tensors || mode < 0 || pinned > kf_tables.kernel_count ||
       !read_arguments(call, values + 1, &given) || !check_memory(values + required, count - required, &given))
     return kf_fail(call, "invalid");
-  call->pdl = asks_for_pdl(mode);
   int selector = selector_of(mode);
 
   bool valid = false;
   for (const kf_form *form = kf_tables.forms; form < kf_tables.forms + kf_tables.form_count; form++) {
     if (form->selector != selector || !kf_bind(call, form, &given)) continue;
     valid = true;
-    if (!kf_make_views(call, form, &given) || !kf_check_overlap(call)) return false;
-    if (has_nothing_to_do(call)) return true;
+    if (!kf_make_views(call, form, &given)) return false;
+    if (!kf_tables.is_unchecked && !kf_check_overlap(call)) return false;
+    if (!kf_tables.is_unchecked && has_nothing_to_do(call)) return true;
     const int32_t only[] = {pinned - 1, -1};
     const int32_t *route = pinned ? only : find_route(call, 0, form->next, form->count);
     if (route) return follow_route(call, route, &given, is_dry_run(mode));

@@ -186,6 +186,10 @@ bool kf_load(kf_call *call) { return on_device(call, load_kernel); }
 bool kf_run(kf_call *call) { return on_device(call, load_and_run); }
 
 bool kf_encode(kf_call *call, kf_tensor_map *map, const kf_tiling *t) {
+  if (t->is_im2col)
+    return DRIVER(cuTensorMapEncodeIm2col, map, t->type, t->rank, t->address, t->shape, t->byte_strides, t->corners,
+                  t->corners + t->rank - 2, t->box[1], t->box[0], t->element_strides, t->interleave, t->swizzle,
+                  t->l2_promotion, t->fill);
   return DRIVER(cuTensorMapEncodeTiled, map, t->type, t->rank, t->address, t->shape, t->byte_strides, t->box,
                 t->element_strides, t->interleave, t->swizzle, t->l2_promotion, t->fill);
 }

@@ -49,6 +49,8 @@ typedef struct {
   F(cuMemsetD8Async, void *, unsigned char, size_t, void *)                                                      \
   F(cuLaunchKernelEx, const launch_config *, void *, void **, void **)                                           \
   F(cuTensorMapEncodeTiled, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *, const uint32_t *, \
-    const uint32_t *, int, int, int, int)
+    const uint32_t *, int, int, int, int)                                                                        \
+  F(cuTensorMapEncodeIm2col, void *, int, uint32_t, void *, const uint64_t *, const uint64_t *, const int *,     \
+    const int *, uint32_t, uint32_t, const uint32_t *, int, int, int, int)
 
 #endif

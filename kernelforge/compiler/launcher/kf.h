@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <tvm/ffi/c_api.h>
 
 #define KF_EXPORT __attribute__((visibility("default")))
 
@@ -13,7 +14,7 @@
 enum { KF_MAX_TENSORS = 64, KF_MAX_SCALARS = 32, KF_MAX_DIMS = 128, KF_MAX_RANK = 8, KF_MAX_SHAPES = 3 };
 enum { KF_FAILURE_BYTES = 400, KF_WORKSPACE_ALIGNMENT = 256 };
 
-/* What the caller passed. A tensor is NULL for None, and a dimension is -1 until a tensor gives it. */
+/* What the caller passed. A tensor is NULL for None, and a dimension of the key is -1 unless it was passed. */
 typedef struct {
   const DLTensor *tensors[KF_MAX_TENSORS];
   bool supplies_workspace;   /* so the library may allocate none */
@@ -26,6 +27,7 @@ typedef struct {
   char *data;
   int rank;
   int item_bytes;
+  bool is_absent; /* the caller passed None */
   int64_t shape[KF_MAX_RANK];
   int64_t stride[KF_MAX_RANK];
 } kf_view;
@@ -85,6 +87,8 @@ typedef struct {
 
 typedef struct {
   const kf_tensor *tensors;
+  int dims;                 /* those of the shape key come first */
+  const int64_t *constants; /* -1 for a dimension that is not a constant */
   /* Whether the sizes that are expressions hold. It fills in the dimensions that only those show. NULL where there are none. */
   bool (*derive)(int64_t *dims);
   int selector; /* which values of the op's keywords it is for */
@@ -100,6 +104,20 @@ typedef struct {
   unsigned shared_bytes;        /* the dynamic part */
 } kf_function;
 
+/* A tensor parameter of a program. */
+typedef struct {
+  uint32_t type_codes; /* a bit for each of DLPack's that it takes */
+  uint8_t item_bytes, rank;
+} kf_parameter;
+
+/* How a kernel that somebody else's code traced is called by its own parameters. */
+typedef struct {
+  int inputs, tensors, scalars;
+  const kf_parameter *parameters;
+  const kf_scalar *scalar_types;
+  const char *sources;
+} kf_program;
+
 /* One config: all the steps of a call. */
 typedef struct {
   int first_function, function_count;
@@ -110,18 +128,19 @@ typedef struct {
   /* NULL if it has no workspace. It gives -1 where the size cannot be computed. */
   int64_t (*workspace_bytes)(const kf_call *);
   bool (*run)(kf_call *);
+  const kf_program *program; /* NULL for the kernel of a declared op */
 } kf_kernel;
 
 typedef struct {
   int device_type;  /* as in DLPack */
   int cuda_version; /* the oldest driver that loads the images, as the driver states it */
   int inputs, tensors, scalars, size_count;
-  int key_dims, dims;                /* those of the shape key come first */
-  int64_t constants[KF_MAX_DIMS];    /* -1 for a dimension that is not a constant */
+  int key_dims;
   uint8_t at_most[KF_MAX_DIMS];      /* the dimension that each may not exceed, if only itself */
   int64_t multiples[KF_MAX_DIMS];
   uint64_t sizes, any_when_empty;    /* a bit for each dimension of the key, as in signature/call.py */
   uint64_t written, out_may_be;      /* a bit for each tensor */
+  bool is_unchecked;                 /* tensors may overlap, and empty results do not end a call, as in TileLang */
   int form_count, kernel_count, function_count, image_count;
   const kf_scalar *scalar_types;
   const kf_form *forms;
@@ -138,6 +157,15 @@ extern const kf_library kf_tables;
 
 /* Describes a failure, and returns false. */
 __attribute__((format(printf, 2, 3))) bool kf_fail(kf_call *call, const char *format, ...);
+
+/* NULL if the value is no tensor. */
+const DLTensor *kf_as_tensor(const TVMFFIAny *value);
+bool kf_read_scalar(kf_call *call, int index, const kf_scalar *wanted, const TVMFFIAny *value);
+
+/* ---- program.c ---- */
+
+/* The values are the tensors, the scalars, and then `Tensor._cdata` of each input. */
+bool kf_bind_program(kf_call *call, const kf_program *program, const TVMFFIAny *values, int count);
 
 /* ---- bind.c ---- */
 
@@ -181,6 +209,8 @@ typedef struct {
   uint64_t shape[5], byte_strides[4];
   uint32_t box[5], element_strides[5];
   int interleave, swizzle, l2_promotion, fill;
+  bool is_im2col; /* then the box has its pixels and its channels */
+  int corners[6]; /* the lower, and then the upper */
 } kf_tiling;
 
 typedef struct {

@@ -69,7 +69,9 @@ def _unsupported(reason: str) -> None:
 
 
 def _source(interface: Interface) -> str:
-    passed, inputs, outputs = ([f"v{place}" for place in part] for part in (interface.passed, interface.inputs, interface.outputs))
+    passed, inputs, outputs = (
+        [f"v{place}" for place in part] for part in (interface.passed, interface.inputs, interface.outputs)
+    )
     sizes, arguments = _sizes(interface), "".join(f"{name}, " for name in passed)
     others = f"find_anchor({', '.join(inputs)})"
     # With torch's own pointer to each of the caller's tensors, the library checks that it has memory.

@@ -92,5 +92,10 @@ class Catalogue:
         if differences := missed.differences(nearest):
             return [f"nearest: the one with {', '.join(differences)}"]
         if nearest.tensors != missed.tensors:
-            return [f"it takes {printable(missed.tensors)}", f"nearest: the one that takes {printable(nearest.tensors)}"]
-        return ["nearest: one with the same arguments, so its code, a global, a header, a pass config or a flag differs"]
+            return [
+                f"it takes {printable(missed.tensors)}",
+                f"nearest: the one that takes {printable(nearest.tensors)}",
+            ]
+        return [
+            "nearest: one with the same arguments, so its code, a global, a header, a pass config or a flag differs"
+        ]

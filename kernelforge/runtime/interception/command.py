@@ -10,7 +10,9 @@ from kernelforge.runtime.interception import boot, intercept, record_all
 _VARIABLE = "KERNELFORGE_INTERCEPT"
 
 
-def environment(on_miss: Literal["raise", "fallback"] | None, cache: Path | None, record: Path | None) -> dict[str, str]:
+def environment(
+    on_miss: Literal["raise", "fallback"] | None, cache: Path | None, record: Path | None
+) -> dict[str, str]:
     """The variables to add to the command's. With no `on_miss`, nothing is served."""
     folder = os.path.dirname(os.path.abspath(boot.__file__))
     order = {"on_miss": on_miss, "cache": cache and str(cache), "record": record and os.path.abspath(record)}

@@ -12,7 +12,7 @@ from tilelang.engine.param import KernelParam
 from kernelforge.frontend.traced import Traced, rewriting_callback
 from kernelforge.runtime.interception.calls import Entry, default_device, make_call
 from kernelforge.runtime.interception.catalogue import Catalogue, NotBuiltError
-from kernelforge.runtime.native import PDL, pinned
+from kernelforge.runtime.native import PDL, PROGRAM, pinned
 
 #: The parts of a JITKernel that it inherits. It refuses any other that it does not define.
 _INHERITED = (
@@ -28,7 +28,11 @@ class ServedKernel(tilelang.JITKernel):  # type: ignore[misc]
     def of(traced: Traced, catalogue: Catalogue, instead: Callable[[str], Any]) -> "ServedKernel":
         """`instead` takes the reason that the release cannot serve a call, and gives TileLang's kernel or raises."""
         self = object.__new__(ServedKernel)
-        self.prim_func, self.pass_configs, self.compile_flags = traced.function, traced.pass_configs, traced.compile_flags
+        self.prim_func, self.pass_configs, self.compile_flags = (
+            traced.function,
+            traced.pass_configs,
+            traced.compile_flags,
+        )
         self._traced, self._catalogue, self._callback = traced, catalogue, rewriting_callback()
         name = str(traced.function.attrs["global_symbol"])
         self.torch_function = make_call(name, traced.interface, self._entry, functools.cache(instead))
@@ -46,7 +50,7 @@ class ServedKernel(tilelang.JITKernel):  # type: ignore[misc]
                     "the callback from register_cuda_postproc gives other CUDA than was built; `kernelforge record` and"
                     " `--on-miss fallback` save what it gives"
                 )
-        return Entry(native.program_entry(), PDL | pinned(listing.kernel))
+        return Entry(native.entry, PROGRAM | PDL | pinned(listing.kernel))
 
     @property
     def out_idx(self) -> list[int]:

@@ -30,7 +30,9 @@ class _Form(NamedTuple):
 
 def _size_reader(template: Any, names: Sequence[str]) -> Function | None:
     """For the sizes and strides from `T.const` that tensors show."""
-    matched = [(tensor, kind, axis) for tensor, kind, axis, name in (template.matcher or {}).values() if name not in names]
+    matched = [
+        (tensor, kind, axis) for tensor, kind, axis, name in (template.matcher or {}).values() if name not in names
+    ]
     reads = [
         f"values[{names.index(tensor)}].{'shape' if kind == 'shape' else 'stride()'}[{int(axis)}]"
         for tensor, kind, axis in matched

@@ -78,7 +78,9 @@ class Supplier:
         if not self.falls_back:
             raise KernelMissError("\n  ".join(lines))
         if listing.digest not in self._warned:
-            warnings.warn("; ".join([f"{lines[0]}, so TileLang compiles it", *lines[1:]]), FallbackWarning, stacklevel=2)
+            warnings.warn(
+                "; ".join([f"{lines[0]}, so TileLang compiles it", *lines[1:]]), FallbackWarning, stacklevel=2
+            )
             self._warned.add(listing.digest)
 
     def record(self, request: Request, listing: Listing, kernel: Any = None) -> None:
