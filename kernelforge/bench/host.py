@@ -30,7 +30,7 @@ def measure_host(op: Op, served: Callable[..., Any], key: Key, device: torch.dev
     reference = op.reference()
     inputs = reference.inputs(key, torch.Generator(device).manual_seed(0))
     calls, rounds = (CALLS, _ROUNDS) if device.type == "cuda" else (3, 5)
-    arguments, settings = op.signature.arrange(inputs, timed_settings(op, key))
+    arguments, settings = op.signature.arrange_for_user(inputs, timed_settings(op, key))
     forms = {"allocating" if op.outputs else "in place": settings}
     if op.takes_out:
         forms["out="] = {**settings, "out": served(*arguments, **settings)}

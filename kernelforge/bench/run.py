@@ -13,7 +13,7 @@ from kernelforge.compiler.build import Builder
 from kernelforge.compiler.choose import Chooser, allowed_configs
 from kernelforge.errors import BuildError
 from kernelforge.frontend.checks import WrongResultError
-from kernelforge.frontend.declaration import Kernel, Op
+from kernelforge.frontend.declaration import Kernel, Op, TracedOp
 from kernelforge.frontend.reference import Peer, Scalars
 from kernelforge.keys import Key
 from kernelforge.runtime.arguments import allocate
@@ -95,7 +95,8 @@ def benchmark(
         with builder.progress.task(f"measuring {op.name}", len(keys)) as advance:
             for key in keys:
                 ours = {
-                    ("served", "pdl" if pdl else "no pdl"): _at(op, key, function) for pdl, function in served.items()
+                    ("served", "pdl" if pdl else "no pdl"): _at(op, key, function, is_served=True)
+                    for pdl, function in served.items()
                 }
                 ours |= {("strategy", name): _pinned(trials[op], key, k) for name, k in strategies[key].items()}
                 with device.measuring(op, key):
@@ -107,12 +108,12 @@ def benchmark(
     return Results(device, measure_ceilings(device.torch), rows, host, absent, workloads)
 
 
-def _at(op: Op, key: Key, function: Function) -> Function:
+def _at(op: Op, key: Key, function: Function, *, is_served: bool = False) -> Function:
     """Turns a function of an op's arguments into one of its tensors alone."""
-    signature, settings = op.signature, timed_settings(op, key)
+    arrange, settings = op.signature.arrange_for_user if is_served else op.signature.arrange, timed_settings(op, key)
 
     def call(*inputs: torch.Tensor) -> Any:
-        arguments, keywords = signature.arrange(inputs, settings)
+        arguments, keywords = arrange(inputs, settings)
         return function(*arguments, **keywords)
 
     return call
@@ -182,7 +183,8 @@ def _measure(
     stopwatch = Stopwatch(device.torch, workload.bytes_moved)
     sets = stopwatch.input_sets(workload)
     functions = dict(ours)
-    if not (reference.synchronises and device.target.is_cuda):
+    is_torch = not isinstance(op, TracedOp) or op.checked_against
+    if is_torch and not (reference.synchronises and device.target.is_cuda):
         functions["peer", "torch"] = _at(op, key, reference.compute)
     if len(absent) < len(reference.peers):
         # Dynamo keeps only a few specialisations of one function, and then stops compiling it.

@@ -1,7 +1,7 @@
 """The check command."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import click
 
@@ -12,7 +12,7 @@ from kernelforge.compiler.target_choice import spec_targets
 from kernelforge.errors import printable
 from kernelforge.keys import Json
 from kernelforge.spec import Spec, find_specs, ops_of
-from kernelforge.spec.coverage import gaps
+from kernelforge.spec.coverage import gaps, unbuilt
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import NO_RELEASE, Release
 from kernelforge.targets import Target
@@ -32,22 +32,17 @@ def check(spec_names: Sequence[str], covered: bool, targets: Sequence[Target], c
     if not as_json:
         rows = [(spec["name"], spec["path"], spec["variants"], spec["points"]) for spec in document["specs"]]
         print_table(f"{count(len(specs), 'valid spec')}", ["spec", "file", "variants", "tuning points"], rows, 2)
-    missing = []
+    missing: list[tuple[tuple[object, ...], Json]] = []
     if covered:
         release = _checked_release(cache)
         work = spec_targets(specs, targets, present_gpu(), "checking", Terminal())
-        missing = [
-            (spec.name, target.name, gap)
-            for spec, target in work
-            for gap in gaps((request.variant for request in spec.requests), ops_of([spec]), release, target)
-        ]
+        missing = [gap for spec, target in work for gap in _missing(spec, target, release)]
         document["release"] = release.id or None
-        document["missing"] = [{"spec": spec, "target": target, **gap.to_json()} for spec, target, gap in missing]
+        document["missing"] = [described for _, described in missing]
         if missing and not as_json:
             built = ", ".join(release.targets)
             title = f"Not served by release {release.id}, which was built for {built}" if built else "Not served"
-            rows = [(spec, target, gap.op, gap) for spec, target, gap in missing]
-            print_table(title, ["spec", "target", "op", "variant"], rows)
+            print_table(title, ["spec", "target", "op", "variant"], [row for row, _ in missing])
         elif not as_json:
             click.echo(f"release {release.id} serves it all on {', '.join(sorted({each.name for _, each in work}))}")
     if as_json:
@@ -56,13 +51,23 @@ def check(spec_names: Sequence[str], covered: bool, targets: Sequence[Target], c
         click.get_current_context().exit(1)
 
 
+def _missing(spec: Spec, target: Target, release: Release) -> Iterator[tuple[tuple[object, ...], Json]]:
+    """Each as a row and as JSON."""
+    where = {"spec": spec.name, "target": target.name}
+    for gap in gaps((request.variant for request in spec.requests), ops_of([spec]), release, target):
+        yield (*where.values(), gap.op, gap), where | gap.to_json()
+    for listing in unbuilt(spec.recording, release, target) if spec.recording else ():
+        yield (*where.values(), listing.name, listing.variant), where | listing.to_json()
+
+
 def _summary(spec: Spec) -> Json:
-    variants = dict.fromkeys(request.variant for request in spec.requests)
+    variants: dict[object, str] = {request.variant: request.variant.op for request in spec.requests}
+    variants |= {each.listing.digest: each.listing.name for each in (spec.recording.entries if spec.recording else ())}
     return {
         "name": spec.name,
         "path": spec.path,
         "targets": list(spec.targets),
-        "ops": dict(collections.Counter(variant.op for variant in variants)),
+        "ops": dict(collections.Counter(variants.values())),
         "variants": len(variants),
         "points": sum(request.bucket_count for request in spec.requests),
     }

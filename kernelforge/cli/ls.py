@@ -10,6 +10,7 @@ from kernelforge.errors import printable
 from kernelforge.keys import Json
 from kernelforge.store import history
 from kernelforge.store.cache import Cache
+from kernelforge.store.programs import Listing
 from kernelforge.store.release import Served
 
 
@@ -24,7 +25,7 @@ def ls(releases: bool, cache: Cache, as_json: bool) -> None:
         return
     if not cache.generations():
         if as_json:
-            print_json({"release": None, "cache": str(cache.path), "variants": []})
+            print_json({"release": None, "cache": str(cache.path), "variants": [], "recorded": []})
         else:
             click.echo(f"{printable(str(cache.path))} holds no release; `kernelforge build` makes one")
         return
@@ -34,15 +35,34 @@ def ls(releases: bool, cache: Cache, as_json: bool) -> None:
         for library in release.libraries
         for item in sorted(library.served, key=lambda item: (item.spec, item.variant))
     ]
+    recorded = sorted(
+        (
+            (each.recording, each.target, listing)
+            for each in release.libraries
+            if each.recording
+            for listing in each.programs
+        ),
+        key=lambda row: (*row[:2], row[2].call),
+    )
     if as_json:
+        programs = [{"recording": name, "target": target, **listing.to_json()} for name, target, listing in recorded]
         variants = [{"target": target, "tuned": _is_tuned(item), **item.to_json()} for target, item in served]
-        print_json({"release": release.id, "cache": str(cache.path), "variants": variants})
+        print_json({"release": release.id, "cache": str(cache.path), "variants": variants, "recorded": programs})
         return
-    rows = [
+    rows: list[tuple[object, ...]] = [
         (item.variant.op, target, item.spec, item.variant, len(item.buckets), _origins(item)) for target, item in served
     ]
+    rows += [(each.name, target, name, each.variant, 1, _status(each)) for name, target, each in recorded]
     title = f"Release {release.id} in {cache.path}: {count(len(rows), 'variant')}"
     print_table(title, ["op", "target", "spec", "variant", "buckets", "configs"], rows)
+
+
+def _status(listing: Listing) -> str:
+    if listing.failure:
+        return "recorded, but it did not build"
+    if listing.winner and listing.winner.get("latency") is None:
+        return "recorded: the first config of its autotune"
+    return "recorded: the winner of its autotune" if listing.winner else "recorded"
 
 
 def _is_tuned(item: Served) -> bool:

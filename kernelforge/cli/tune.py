@@ -7,14 +7,15 @@ from collections.abc import Sequence
 import click
 
 from kernelforge.cli import options
-from kernelforge.cli.build_report import build_json, print_build
+from kernelforge.cli.build_report import build_json, fail_for_unbuilt, print_build
 from kernelforge.cli.output import Terminal, count, print_json, print_table
 from kernelforge.compiler.build import Builder
 from kernelforge.compiler.candidates import missing_tool
 from kernelforge.compiler.target_choice import measurable, measured_target
 from kernelforge.errors import BuildError, printable
+from kernelforge.frontend.declaration import TracedOp
 from kernelforge.keys import Json
-from kernelforge.spec import find_specs
+from kernelforge.spec import find_specs, ops_of
 from kernelforge.store import tuning
 from kernelforge.store.cache import Cache
 from kernelforge.targets import CPU, Target
@@ -22,6 +23,7 @@ from kernelforge.tuner.search import Search, Tuned
 from kernelforge.tuner.worker_devices import open_devices
 
 _FAILURES_SHOWN = 5
+_EACH_OTHER = "each other: with no reference, the first one stands for it, as TileLang compiles that"
 _MOST_SECONDS = 1_000_000
 
 
@@ -68,7 +70,8 @@ def tune(
             model, target, _ = devices.machine
             if wanted is None and target == CPU:
                 terminal.notice("found no GPU, so this measures the cpu target")
-            specs = measurable(specs, target, terminal)
+            # Recordings alone are just built.
+            specs = specs if all(spec.recording for spec in specs) else measurable(specs, target, terminal)
             builder = Builder(cache, models=[model], jobs=jobs, cluster=cluster, progress=terminal)
             tuned = Search(builder, specs, devices, timeout=timeout).run(force=force, deadline=deadline)
         _report_problems(tuned, terminal)
@@ -78,14 +81,19 @@ def tune(
             "there is no compiler here, so nothing was built; on a machine that has one, run `kernelforge merge` on"
             f" a copy of {cache.tuning}, and then `kernelforge build`"
         )
+    checks = {op.name: op.checked_against or _EACH_OTHER for op in ops_of(specs).values() if isinstance(op, TracedOp)}
     if as_json:
         points = [_point_json(*outcome) for outcome in tuned.outcomes]
         release = build_json(built, cache) if built else {"release": None}
-        print_json({"device": model, "points": points, "left": tuned.left, **release})
-        return
-    _print_winners(tuned, model)
+        print_json({"device": model, "points": points, "left": tuned.left, "checked_against": checks, **release})
+    else:
+        _print_winners(tuned, model)
+        for name, against in checks.items():
+            click.echo(f"the configs of {name} were checked against {printable(against)}")
+        if built:
+            print_build(built, cache)
     if built:
-        print_build(built, cache)
+        fail_for_unbuilt(built)
 
 
 def _report_problems(tuned: Tuned, terminal: Terminal) -> None:

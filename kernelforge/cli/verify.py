@@ -18,14 +18,25 @@ from kernelforge.targets import Target
 
 
 @click.command()
+@options.specs
 @click.option("--numerics", is_flag=True, help="Also run every kernel for this device against its reference.")
 @click.option("--target", type=options.target, help="What --numerics runs. Default: the GPU present, else cpu.")
 @options.plugins
 @options.common
-def verify(numerics: bool, target: Target | None, plugins: Sequence[Path], cache: Cache, as_json: bool) -> None:
-    """Check every checksum of a cache or a bundle."""
-    if (target or plugins) and not numerics:
-        raise click.UsageError(f"--{'target' if target else 'plugin'} goes with --numerics")
+def verify(
+    spec_names: Sequence[str],
+    numerics: bool,
+    target: Target | None,
+    plugins: Sequence[Path],
+    cache: Cache,
+    as_json: bool,
+) -> None:
+    """Check every checksum of a cache or a bundle.
+
+    SPEC gives --numerics the references of its jit entries and plugins.
+    """
+    if (target or plugins or spec_names) and not numerics:
+        raise click.UsageError(f"{'--target' if target else '--plugin' if plugins else 'SPEC'} goes with --numerics")
     terminal, (release, problems, notes) = Terminal(), checksums.verify(cache)
     document: Json = {"release": release.id if release else None, "problems": problems, "notes": notes}
     lines = []
@@ -35,9 +46,11 @@ def verify(numerics: bool, target: Target | None, plugins: Sequence[Path], cache
         if numerics:
             with contextlib.redirect_stdout(sys.stderr):
                 from kernelforge.frontend.loader import load_folders
+                from kernelforge.spec import find_specs, ops_of
                 from kernelforge.tuner.verify_release import verify_release
 
-                ran = verify_release(cache, release, target, load_folders(plugins), terminal)
+                of_specs = ops_of(find_specs(spec_names)).values() if spec_names else ()
+                ran = verify_release(cache, release, target, [*load_folders(plugins), *of_specs], terminal)
             document["numerics"] = {name: value for name, value in ran._asdict().items() if name != "failures"}
             problems += ran.failures
             share = f"the largest error is {ran.error:.2f} of the tolerance"

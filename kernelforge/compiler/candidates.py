@@ -15,7 +15,7 @@ from kernelforge.compiler.compiling import Compiler, open_compiler
 from kernelforge.compiler.digest import digest
 from kernelforge.compiler.link import link, link_parts
 from kernelforge.compiler.lowered import Lowered
-from kernelforge.compiler.objects import kernel_source, object_parts
+from kernelforge.compiler.objects import kernel_source, object_parts, traced_programs
 from kernelforge.compiler.staleness import NO_CODE, config_fingerprint
 from kernelforge.errors import BuildError, CacheError, KernelError
 from kernelforge.frontend.declaration import Kernel, Op
@@ -39,7 +39,8 @@ class Family(NamedTuple):
 
     @property
     def name(self) -> str:
-        return digest(kernel_source(self.op), self.op.signature, self.key, self.target)
+        programs = traced_programs(self.op, self.kernels(self.configs))
+        return digest(kernel_source(self.op), self.op.signature, self.key, self.target, *programs)
 
 
 class Candidates(NamedTuple):

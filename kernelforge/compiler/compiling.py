@@ -11,6 +11,7 @@ from kernelforge.compiler.flags import Setting
 from kernelforge.compiler.lowered import Lowered, Subject
 from kernelforge.compiler.objects import ObjectPlan, object_parts, saved_parts
 from kernelforge.errors import BuildError, KernelError, OutOfHostMemoryError, printable
+from kernelforge.frontend.declaration import Kernel, TracedOp
 from kernelforge.frontend.loader import Parcel
 from kernelforge.frontend.saved import SavedProgram
 from kernelforge.progress import Progress
@@ -43,11 +44,22 @@ class Compiler:
 
     def lower(self, plan: ObjectPlan) -> list[Callable[[], Lowered]]:
         """For each kernel, a function that waits for it. This and `compile` raise KernelError for a kernel's fault."""
+        if isinstance(op := plan.op, TracedOp):
+            return [self._lower_traced(op, kernel, plan.name(at)) for at, kernel in enumerate(plan.kernels)]
         parcel, parts = Parcel.of(plan.op), object_parts(plan.op, plan.kernels[0].target)
         return [
             self._step(f"lower {kernel}", tasks.lower_kernel, parcel, parts, kernel, plan.name(at))
             for at, kernel in enumerate(plan.kernels)
         ]
+
+    def _lower_traced(self, op: TracedOp, kernel: Kernel, name: str) -> Callable[[], Lowered]:
+        try:
+            saved, *arguments = op.program(kernel)
+        except KernelError as error:
+            failed: Future[Lowered] = Future()
+            failed.set_exception(error)
+            return failed.result
+        return self.lower_saved(saved, kernel, name, *arguments)
 
     def lower_saved(self, saved: SavedProgram, subject: Subject, *arguments: object) -> Callable[[], Lowered]:
         """The arguments are the rest of `lower_saved`'s."""

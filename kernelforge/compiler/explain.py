@@ -1,16 +1,20 @@
 """What a build would change, and why."""
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.build import Builder
 from kernelforge.compiler.choose import Chooser
 from kernelforge.compiler.merge import draft_library, merge
+from kernelforge.compiler.recordings import plan_groups, reuse
 from kernelforge.errors import printable
+from kernelforge.frontend.recording import Recording
 from kernelforge.spec import Spec, ops_of
-from kernelforge.store.release import NO_RELEASE, Library, Served, describe_origin
+from kernelforge.store.cache import Cache
+from kernelforge.store.programs import Listing
+from kernelforge.store.release import NO_RELEASE, Library, Release, Served, describe_origin
 from kernelforge.targets import TARGETS, Target
 
 
@@ -35,14 +39,27 @@ def _configs(item: Served) -> str:
     return "; ".join(f"{config}, {describe_origin(tuned_on, stale)}" for config, tuned_on, stale in choices)
 
 
-def _differences(old: Library, new: Library) -> Iterator[str]:
-    for name in {**old.parts, **new.parts}:
-        before, after = old.parts.get(name), new.parts.get(name)
+def _changed_parts(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:
+    for name in {**old, **new}:
+        before, after = old.get(name), new.get(name)
         if before != after:
             # A digest means nothing to a reader, and a version or a flag does.
             is_digest = all(len(value) in (8, 16) and value.isalnum() for value in (before, after) if value)
             values = "" if is_digest else f" from {before or 'nothing'} to {after or 'nothing'}"
             yield f"{name} changed{values}"
+
+
+def _changed_programs(had: Sequence[Listing], has: Sequence[Listing]) -> Iterator[str]:
+    """Only those of which both have a variant with the same arguments."""
+    calls, digests = {each.call for each in had}, {each.digest for each in had}
+    yield from dict.fromkeys(
+        f"the program of {each.call} changed" for each in has if each.call in calls and each.digest not in digests
+    )
+
+
+def _differences(old: Library, new: Library) -> Iterator[str]:
+    yield from _changed_parts(old.parts, new.parts)
+    yield from _changed_programs(old.programs, new.programs)
     had, has = ({(item.spec, item.variant): item for item in library.served} for library in (old, new))
     yield from (f"new variant {_named(item)}" for name, item in has.items() if name not in had)
     yield from (f"dropped variant {_named(item)}" for name, item in had.items() if name not in has)
@@ -67,6 +84,28 @@ def _other_tools(chooser: Chooser | None, target: str) -> list[str]:
     ]
 
 
+def _of_recording(cache: Cache, recording: Recording, target: Target, base: Release) -> Change:
+    old = [each for each in base.libraries if (each.recording, each.target) == (recording.name, target.name)]
+    groups, known = plan_groups(recording, target), {library.key: library for library in base.libraries}
+    stale = [group for group in groups if not reuse(cache, group, known)]
+    had = {listing.digest: listing for library in old for listing in library.programs}
+    has = {entry.listing.digest: entry.listing for entry in recording.entries}
+    reasons = list(_changed_parts(old[0].parts, groups[0].parts)) if old and groups else []
+    reasons += [f"new kernel {each.call}" for digest, each in has.items() if digest not in had]
+    reasons += [f"dropped kernel {each.call}" for digest, each in had.items() if digest not in has]
+    reasons += [f"{each.call} did not build" for digest, each in had.items() if each.failure and digest in has]
+    reasons += [f"{cache.library_path(each)} is damaged" for each in old if not cache.has_library(each)]
+    missing = sum(len(group.programs) for group in stale if cache.read_object(group.object_key) is None)
+    return Change(
+        f"recording {printable(recording.name)}",
+        target.name,
+        "build" if reasons or stale else "keep",
+        missing,
+        reasons,
+        [],
+    )
+
+
 def explain(builder: Builder, work: Sequence[tuple[Spec, Target]]) -> list[Change]:
     """Nothing is written."""
     cache = builder.cache
@@ -75,8 +114,8 @@ def explain(builder: Builder, work: Sequence[tuple[Spec, Target]]) -> list[Chang
     contents, kept, _ = merge(
         cache, base.libraries, builder.plan(work), replaced, ops_of(spec for spec, _ in work).values()
     )
-    before = {(library.op, library.target): library for library in base.libraries}
-    changes = []
+    before = {(library.op, library.target): library for library in base.op_libraries}
+    changes = [_of_recording(cache, spec.recording, target, base) for spec, target in work if spec.recording]
     for (op, target), served in builder.review(contents, replaced).items():
         slot, notes = (op.name, target), _other_tools(builder.choosers.get((op, target)), target)
         (plan, new), old = draft_library((op, target), served), before.pop(slot, None)

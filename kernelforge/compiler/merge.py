@@ -8,7 +8,7 @@ from kernelforge.compiler.buckets import by_priority, carry_over, plan_library
 from kernelforge.compiler.link import LinkPlan, link_parts
 from kernelforge.compiler.objects import object_parts
 from kernelforge.errors import BuildError, printable
-from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.declaration import Op, TracedOp
 from kernelforge.frontend.loader import by_name, describe_plugin, op_behind
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import Library, Served
@@ -96,4 +96,7 @@ def draft_library(slot: Slot, items: Iterable[Served]) -> tuple[LinkPlan, Librar
         routes=plan.route_indices(),
         parts=object_parts(op, target) | link_parts(target),
         plugin=op.plugin,
+        programs=tuple(op.listing(kernel)._replace(kernel=index) for kernel, index in plan.kernel_indices().items())
+        if isinstance(op, TracedOp)
+        else (),
     )

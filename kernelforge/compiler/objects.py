@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.digest import compiler_digest, digest
 from kernelforge.compiler.sources import sources_of
-from kernelforge.frontend.declaration import Kernel, Op
+from kernelforge.frontend.declaration import Kernel, Op, TracedOp
 from kernelforge.targets import Target
 
 # nvcc spends about a second on TileLang's headers in each translation unit, and a tenth of that on a kernel.
@@ -27,7 +27,12 @@ class ObjectPlan(NamedTuple):
 
 def kernel_source(op: Op) -> str:
     """A digest of all the source that shapes an op's kernels. It is the same on a machine that has no compiler."""
-    return sources_of(op).digest
+    return "" if isinstance(op, TracedOp) else sources_of(op).digest
+
+
+def traced_programs(op: Op, kernels: Iterable[Kernel]) -> list[object]:
+    """What takes the place of its source in the keys of a `jit` entry's kernels."""
+    return list(map(op.identity, kernels)) if isinstance(op, TracedOp) else []
 
 
 def saved_parts(target: Target) -> dict[str, str]:
@@ -45,9 +50,12 @@ def _tool_parts(lowering: str, target: Target) -> dict[str, str]:
 
 def object_parts(op: Op, target: Target) -> dict[str, str]:
     """What the keys of an op's objects have in common, by name."""
+    signature = {"the op's signature": digest(op.signature)[:16]}
+    if isinstance(op, TracedOp):
+        return signature | saved_parts(target)
     sources = sources_of(op)
     torch = {"torch": toolchain.package_version("torch", "torch")} if sources.imports_torch else {}
-    return {**sources.parts, **torch, "the op's signature": digest(op.signature)[:16], **_tool_parts(_LOWERING, target)}
+    return {**sources.parts, **torch, **signature, **_tool_parts(_LOWERING, target)}
 
 
 def plan_objects(op: Op, groups: Iterable[Iterable[Kernel]]) -> list[ObjectPlan]:
@@ -55,4 +63,4 @@ def plan_objects(op: Op, groups: Iterable[Iterable[Kernel]]) -> list[ObjectPlan]
     ordered = [sorted(set(group)) for group in groups]
     common = digest(object_parts(op, ordered[0][0].target))
     parts = {tuple(group[at : at + GROUP_SIZE]) for group in ordered for at in range(0, len(group), GROUP_SIZE)}
-    return [ObjectPlan(digest(common, part), op, part) for part in sorted(parts)]
+    return [ObjectPlan(digest(common, part, *traced_programs(op, part)), op, part) for part in sorted(parts)]

@@ -9,7 +9,7 @@ from kernelforge.compiler.digest import digest
 from kernelforge.compiler.former_sources import former_sources
 from kernelforge.compiler.objects import kernel_source
 from kernelforge.errors import BuildError
-from kernelforge.frontend.declaration import Kernel, Op
+from kernelforge.frontend.declaration import Kernel, Op, TracedOp
 from kernelforge.keys import Config, Key
 from kernelforge.store.tuning import Record
 from kernelforge.targets import Target
@@ -29,6 +29,8 @@ def config_fingerprint(kernels: Iterable[Kernel], fingerprints: Mapping[Kernel, 
 
 def has_todays_source(op: Op, record: Record) -> bool:
     """If so it holds, and nothing need be lowered. If not, it may still hold by its fingerprints."""
+    if isinstance(op, TracedOp):
+        return False
     if not record.fingerprints:
         return record.source == kernel_source(op) or record.source in former_sources(op, record.target)
     return record.source == kernel_source(op) and has_todays_tilelang(record)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kernelforge.compiler.gpu import Gpu
-from kernelforge.errors import BuildError
+from kernelforge.errors import BuildError, printable
 from kernelforge.progress import Progress
 from kernelforge.spec import Spec
 from kernelforge.targets import CPU, TARGETS, Target, best_target
@@ -50,6 +50,8 @@ def measured_target(specs: Sequence[Spec], named: Target | None) -> Target | Non
 def measurable(specs: Sequence[Spec], target: Target, progress: Progress) -> list[Spec]:
     """The specs, without the variants that have no kernels for a target."""
     specs = [spec.on(target, progress) for spec in specs]
+    for spec in (spec for spec in specs if spec.recording):
+        progress.notice(f"{printable(spec.path)} is a recording, which has no inputs and no configs to measure")
     if not any(spec.requests for spec in specs):
         raise BuildError(f"there is nothing to measure on {target.name}")
     return specs

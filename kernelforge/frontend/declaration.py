@@ -1,5 +1,6 @@
 """What an op's `op.py` states. Nothing here, and no `op.py`, imports torch or TileLang."""
 
+import abc
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,8 @@ from kernelforge.targets import Target
 
 if TYPE_CHECKING:
     from kernelforge.frontend.reference import Reference
+    from kernelforge.frontend.saved import SavedProgram
+    from kernelforge.store.programs import Listing
 
 FLOAT_DTYPES = ("float16", "bfloat16", "float32")
 
@@ -134,9 +137,13 @@ class Op:
         options = {**self.options, **self.implied}
         return tuple(sorted((name, value) for name, value in chosen.items() if value != options[name][0]))
 
+    def sizes_at(self, key: Key) -> Mapping[str, int]:
+        """Every dimension, with each one that no key holds at the part of it that a call touches."""
+        return dict(key.dims) | {name: key.size(touched) for name, touched in self.unkeyed_dims.items()}
+
     def bytes_moved(self, key: Key) -> int:
         """The traffic of a call that reads each input once and writes each result once."""
-        sizes = dict(key.dims) | {name: key.size(touched) for name, touched in self.unkeyed_dims.items()}
+        sizes = self.sizes_at(key)
         tensors = dict(zip(self.signature.tensors, self.signature.form(key.dtype, key.options).tensors, strict=True))
         touched = [tensors[name] for name in self.signature.inputs + self.signature.results]
         whole = sum(
@@ -149,3 +156,27 @@ class Op:
         from kernelforge.frontend.reference import load_reference
 
         return load_reference(self.package, self.name)
+
+
+class TracedOp(Op, abc.ABC):
+    """An op whose kernels are known by their traced programs, and not by its source. frontend/jit makes these."""
+
+    @property
+    @abc.abstractmethod
+    def checked_against(self) -> str:
+        """The user's own reference, if there is one. Otherwise the first config stands for one."""
+
+    @abc.abstractmethod
+    def checking_source(self) -> list[str]:
+        """The text of the user's functions that its configs are checked with."""
+
+    @abc.abstractmethod
+    def identity(self, kernel: Kernel) -> object:
+        """What a key must hold of a kernel's program, or why it has none."""
+
+    @abc.abstractmethod
+    def program(self, kernel: Kernel) -> "tuple[SavedProgram, tuple[str, ...], bool | None]":
+        """The program, with the `writes` and `triggers` of `lower_saved`. It raises KernelError."""
+
+    @abc.abstractmethod
+    def listing(self, kernel: Kernel) -> "Listing": ...

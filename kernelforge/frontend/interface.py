@@ -100,7 +100,7 @@ class _Names:
     def size(self, node: Any, *, may_share: bool) -> Expr:
         kind = type(node).__name__
         if kind == "IntImm":
-            return int(node.value)
+            return int(node.value) if node.value >= 0 else apply("-", 0, -int(node.value))
         if kind in ("Var", "SizeVar"):
             return self.of(node, str(node.name), may_share=may_share)
         if kind == "Cast":

@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelforge.errors import SpecError, describe_error, printable, unknown_name
-from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.declaration import Op, TracedOp
 from kernelforge.frontend.validation import vetted
 from kernelforge.store.files import checksum
 
 API_VERSION = 2
 ENTRY_POINTS = "kernelforge.ops"
-#: `Op.plugin` of an op from a folder. That of one from an entry point is its package's name.
-FOLDER = "a folder"
+#: `Op.plugin` of an op from a folder, and of one from a spec. That of one from an entry point is its package's name.
+FOLDER, JIT_ENTRY = "a folder", "a jit entry"
 NATIVE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
 _REQUIRED = ("op.py", "kernel.py", "reference.py")
 _MOST_BYTES = 16 << 20
@@ -181,7 +181,7 @@ def by_name(ops: Iterable[Op]) -> dict[str, Op]:
 def describe_plugin(plugin: str) -> str:
     if not plugin:
         return "built in"
-    return f"from {FOLDER}" if plugin == FOLDER else f"from the package {printable(plugin)}"
+    return f"from {plugin}" if plugin in (FOLDER, JIT_ENTRY) else f"from the package {printable(plugin)}"
 
 
 def available_ops(given: Iterable[Op] = ()) -> Mapping[str, Op]:
@@ -194,7 +194,7 @@ def op_behind(name: str, plugin: str, given: Iterable[Op] = ()) -> Op | None:
     source: Mapping[str, Op]
     if not plugin:
         source = known_ops()
-    elif plugin == FOLDER:
+    elif plugin in (FOLDER, JIT_ENTRY):
         source = by_name(given)
     else:
         source = installed_ops()
@@ -208,12 +208,17 @@ class Parcel(NamedTuple):
     package: str
     plugin: str
     files: Files
+    #: Such an op travels as it is.
+    traced: TracedOp | None = None
 
     @staticmethod
     def of(op: Op) -> "Parcel":
-        return Parcel(op.name, op.package, op.plugin, _mounted[op.package][0] if op.plugin == FOLDER else ())
+        files = _mounted[op.package][0] if op.plugin == FOLDER else ()
+        return Parcel(op.name, op.package, op.plugin, files, op if isinstance(op, TracedOp) else None)
 
     def open(self) -> Op:
+        if self.traced:
+            return self.traced
         if self.files and self.package not in _mounted:
             _mount(self.files)
         return _ops_in(self.package, self.plugin)[self.name] if self.plugin else known_ops()[self.name]

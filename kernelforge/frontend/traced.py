@@ -95,11 +95,12 @@ class Traced:
         pass_configs: Mapping[Any, Any] | None,
         compile_flags: Sequence[str] | str | None,
     ) -> None:
-        self.function = self._bare = function
+        #: `bare` lacks the attributes that hold options.
+        self.function = self.bare = function
         attributes = function.attrs or {}
         for name in _OPTION_ATTRIBUTES:
             if name in attributes:
-                self._bare = self._bare.without_attr(name)
+                self.bare = self.bare.without_attr(name)
         places = attributes.get("tilelang_out_idx", ()) if out_idx is None else out_idx
         count = len(function.params)
         self.outputs = tuple(range(count)[int(each)] for each in ([places] if isinstance(places, int) else places))
@@ -107,7 +108,7 @@ class Traced:
         self.pass_configs: Json = _plain(pass_config.normalize_pass_configs(pass_configs))
         self.compile_flags = [*_words(self.pass_configs.pop(_DEVICE_FLAGS, None)), *_words(compile_flags)]
 
-        script = _PLACES.sub("", self._bare.script(show_meta=True)).replace("\\/", "/")
+        script = _PLACES.sub("", self.bare.script(show_meta=True)).replace("\\/", "/")
         self._headers = headers.gather(self.compile_flags, script, Path(tilelang.__file__).parent)
         flags, files, moves = self._headers
         parts = [tilelang.__version__, headers.moved(script, moves), self.outputs, self.pass_configs, flags, files]
@@ -119,7 +120,7 @@ class Traced:
         return read_interface(self.function, self.outputs)
 
     def saved(self, rewritten: Mapping[str, str]) -> SavedProgram:
-        ir = json.dumps(json.loads(tvm.ir.save_json(self._bare)), separators=(",", ":"))
+        ir = json.dumps(json.loads(tvm.ir.save_json(self.bare)), separators=(",", ":"))
         version = tilelang.__version__
         return SavedProgram(self.digest, version, ir, self.outputs, self.pass_configs, self._headers, dict(rewritten))
 

@@ -20,7 +20,7 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 _VALUE = re.compile(r"[A-Za-z0-9_]{1,64}")
 _ANY_TEXT = re.compile(r".+")
 #: The generated functions use these.
-_TAKEN = ("out", "Tensor", "Literal", "isinstance", "str", "bool", "Exception", "IndexError", "ValueError")
+TAKEN_NAMES = ("out", "Tensor", "Literal", "isinstance", "str", "bool", "Exception", "IndexError", "ValueError")
 _LISTS_OF_NAMES = (
     "dtypes",
     "inputs",
@@ -39,7 +39,7 @@ def _is_names(value: object, pattern: re.Pattern[str] = _NAME) -> bool:
 
 
 def is_op_name(name: str) -> bool:
-    return _is_names([name]) and name not in (*_TAKEN, *RESERVED_NAMES) and not keyword.iskeyword(name)
+    return _is_names([name]) and name not in (*TAKEN_NAMES, *RESERVED_NAMES) and not keyword.iskeyword(name)
 
 
 def _field_problems(op: Op) -> Iterator[str]:
@@ -83,8 +83,8 @@ def _parameter_problems(op: Op) -> Iterator[str]:
     keyed = [dim.name for dim in op.dims]
     names = [*op.inputs, *op.outputs, *op.scalars, *op.keywords, *(name for name in op.positional if name in keyed)]
     for name in names:
-        if name in _TAKEN or names.count(name) > 1:
-            yield f"the name {name!r} is {'reserved' if name in _TAKEN else 'used twice'}"
+        if name in TAKEN_NAMES or names.count(name) > 1:
+            yield f"the name {name!r} is {'reserved' if name in TAKEN_NAMES else 'used twice'}"
     for at, dim in enumerate(op.dims):
         earlier = [None, *keyed[:at]]
         if dim.name in earlier or dim.at_most not in (None, *keyed, *op.unkeyed_dims) or dim.multiple < 1:

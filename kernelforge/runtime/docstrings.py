@@ -2,6 +2,8 @@
 
 from kernelforge.signature import Keyword, Scalar, Signature
 
+_MOST_SHOWN = 6
+
 
 def _annotation(keyword: Keyword) -> str:
     values = list(map(keyword.argument, keyword.values))
@@ -59,6 +61,36 @@ def _tensor(signature: Signature, name: str) -> str:
     if signature.is_optional(name):
         notes.append("may be None")
     return ", ".join(notes)
+
+
+def function_docstring(signature: Signature) -> str:
+    """That of a `jit` entry's op."""
+    assert signature.function
+    passed, forms = dict(zip(signature.positional, signature.function.passed, strict=True)), signature.forms
+
+    def tensor(name: str) -> str:
+        at = signature.tensors.index(name)
+        notes = [_some([f"{form.tensors[at].dtype}{form.tensors[at].spellings[0]}" for form in forms])]
+        notes += ["may be written"] if name in signature.mutates else []
+        return ", ".join([*notes, *(["may be None"] if signature.is_optional(name) else [])])
+
+    parameters = {passed[name]: tensor(name) for name in signature.inputs}
+    parameters |= {passed[name]: _describe_scalar(scalar) for name, scalar in signature.typed_scalars.items()}
+    lines = [f"{name}: {parameters[name]}" for name in signature.function.parameters]
+    lines += [f"{name}: {_some([dict(form.options)[name] for form in forms])}" for name, _ in forms[0].options]
+    parts = [
+        signature.summary,
+        "A keyword is needed only where the tensors do not decide it.",
+        "\n    ".join(["Args:", *lines]),
+    ]
+    if signature.outputs:
+        parts.append("\n    ".join(["Returns:", *(f"{name}: {tensor(name)}" for name in signature.outputs)]))
+    return "\n\n".join(parts)
+
+
+def _some(words: list[str]) -> str:
+    distinct = list(dict.fromkeys(words))
+    return _either(distinct if len(distinct) <= _MOST_SHOWN else [*distinct[:_MOST_SHOWN], "others"])
 
 
 def docstring(signature: Signature) -> str:

@@ -83,9 +83,11 @@ class Failures:
         if kind == "overlap":
             raise self._overlap_error(*(names[int(index)] for index in details.split()))
         # Only a library's miss is sure to come after its check of overlap.
-        if not (library and kind == "miss") and (places := find_overlap(signature, tensors)):
+        is_checked = signature.function is None and not (library and kind == "miss")
+        if is_checked and (places := find_overlap(signature, tensors)):
             raise self._overlap_error(*(names[place] for place in places))
-        written = outputs or [arguments[name] for name in signature.mutates if arguments[name] is not None]
+        mutated = [arguments[name] for name in signature.mutates if arguments[name] is not None]
+        written = [*outputs, *mutated] if signature.function else outputs or mutated
         if not any(tensor.numel() for tensor in written):
             return None
 

@@ -38,7 +38,7 @@ class Kernels(ModuleType, BuiltinOps):
         self._release, self._mode, self._misses = release, PDL if pdl else 0, misses or Misses()
         self._binaries = binaries
         on_miss = "fallback" if self._misses.fallback else "raise"
-        self._load = loads.Load(release, on_miss, bool(pdl), self._signature, self._untraced, self.supports)
+        self._load = loads.Load(release, on_miss, bool(pdl), self._signature, self._untraced, self._supports_in_graph)
         self._built = {library.op: library.signature for library in release.op_libraries}
         self._dispatchers: dict[str, Dispatcher] = {}
         self._dry_runs: dict[str, Callable[..., Any]] = {}
@@ -78,12 +78,10 @@ class Kernels(ModuleType, BuiltinOps):
 
     def supports(self, op: str, /, *args: Any, **kwargs: Any) -> bool:
         """Whether a kernel would serve a call. Nothing is launched, and no miss is counted."""
-        from kernelforge.runtime.wrapper import make_wrapper
-
         if self._signature(op) is None:
             return False
         if op not in self._dry_runs:
-            self._dry_runs[op] = make_wrapper(self._dispatcher(op), DRY_RUN)
+            self._dry_runs[op] = self._function(op, DRY_RUN)
         try:
             self._dry_runs[op](*args, **kwargs)
         except (ArgumentError, CacheError, KernelMissError):
@@ -96,12 +94,8 @@ class Kernels(ModuleType, BuiltinOps):
         if self._signature(op) is None:
             owner = f"release {self.release}" if self.release else "the empty cache"
             raise AttributeError(unknown_name(owner, "op", op, self._built))
-        from kernelforge.runtime.wrapper import make_wrapper
-
         # Of two threads that get here together, both return the same function.
-        wrapper: Callable[..., Any] = vars(self).setdefault(
-            op, make_wrapper(self._dispatcher(op), self._mode, self._load)
-        )
+        wrapper: Callable[..., Any] = vars(self).setdefault(op, self._function(op, self._mode, self._load))
         return wrapper
 
     def __dir__(self) -> list[str]:
@@ -121,6 +115,24 @@ class Kernels(ModuleType, BuiltinOps):
         from kernelforge.frontend.loader import available_ops
 
         return ops[op].signature if op in (ops := available_ops()) else None
+
+    def _function(self, op: str, mode: int, load: loads.Load | None = None) -> Callable[..., Any]:
+        if (dispatcher := self._dispatcher(op)).signature.function:
+            from kernelforge.runtime.variants import make_function
+
+            return make_function(dispatcher, mode, load)
+        from kernelforge.runtime.wrapper import make_wrapper
+
+        return make_wrapper(dispatcher, mode, load)
+
+    def _supports_in_graph(self, op: str, /, *args: Any, **kwargs: Any) -> bool:
+        """A graph passes a `jit` entry its variant, in place of the user's keywords."""
+        if op in self._built and (signature := self._built[op]).function:
+            inputs = [args[signature.positional.index(name)] for name in signature.inputs]
+            args, kwargs = signature.arrange_for_user(
+                inputs, {**dict(zip(signature.positional, args, strict=True)), **kwargs}
+            )  # type: ignore[assignment]
+        return self.supports(op, *args, **kwargs)
 
     def _untraced(self, op: str) -> Callable[..., Any]:
         from kernelforge.runtime.wrapper import make_wrapper

@@ -39,6 +39,10 @@ class _View(NamedTuple):
         return not any(self.extent(pitch) <= gap % pitch <= pitch - other.extent(pitch) for pitch in pitches)
 
 
+def may_overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(first.numel() and second.numel()) and _View.of(first).overlaps(_View.of(second))
+
+
 def find_overlap(signature: Signature, tensors: Sequence[torch.Tensor | None]) -> tuple[int, int] | None:
     """The places of a written tensor and of one that it may share memory with, which can be itself."""
     views = {place: _View.of(each) for place, each in enumerate(tensors) if each is not None and each.numel()}

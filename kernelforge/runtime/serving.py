@@ -52,7 +52,7 @@ def torch_name(load: Load, signature: Signature) -> str:
 
     Shapes, configs and tools are left out, so a later release of the same op has the same name.
     """
-    libraries = [library for library in load.release.libraries if library.op == signature.op and library.plugin]
+    libraries = [library for library in load.release.op_libraries if library.op == signature.op and library.plugin]
     sources = {part for library in libraries for part in library.parts.items() if part[0].startswith("the source of ")}
     declaration = signature if libraries else signature._replace(summary="")
     identity = json.dumps([_CONVENTION, declaration.to_json(), sorted(sources)], sort_keys=True)
@@ -66,7 +66,7 @@ def op_named(name: str) -> str | None:
 
 
 def _has_built(load: Load, op: str) -> bool:
-    return any(library.op == op for library in load.release.libraries)
+    return any(library.op == op for library in load.release.op_libraries)
 
 
 def _loads_with(name: str, op: str) -> list[Load]:

@@ -80,12 +80,20 @@ def _define_overloads(name: str, signature: Signature) -> None:
 
 
 def _make_fake(signature: Signature) -> Function:
+    def allocation(selector: int) -> list[str]:
+        return [wrapper_source.allocation(signature, selector, symbolic=True) or "pass"]
+
+    if signature.function:
+        return wrapper_source.by_variant(
+            signature,
+            lambda selector: _fake(signature, wrapper_source.variant_header(signature, selector), allocation(selector)),
+        )
+    steps = wrapper_source.for_each_selection(signature, allocation, "raise IndexError")
+    return _fake(signature, f"def {signature.op}({signature.parameters}):", steps)
+
+
+def _fake(signature: Signature, header: str, steps: list[str]) -> Function:
     """It leaves the checks to the real call, since comparing a size or a scalar would tie the graph to it."""
-    steps = wrapper_source.for_each_selection(
-        signature,
-        lambda selector: [wrapper_source.allocation(signature, selector, symbolic=True) or "pass"],
-        "raise IndexError",
-    )
     body = [
         *(f"{name} = {scalar.python_type()!r}" for name, scalar in signature.typed_scalars.items()),
         "try:",
@@ -95,7 +103,7 @@ def _make_fake(signature: Signature) -> Function:
         "    raise",
         f"return {', '.join(signature.outputs)}",
     ]
-    return wrapper_source.define(signature, f"def {signature.op}({signature.parameters}):", body, {})
+    return wrapper_source.define(signature, header, body, {})
 
 
 def _taking_values(schema: Schema, find: Function) -> Function:

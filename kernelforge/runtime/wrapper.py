@@ -22,6 +22,9 @@ from kernelforge.signature import Signature
 if TYPE_CHECKING:
     from kernelforge.runtime.failures import Failures
 
+#: Every tracer would see a call's allocation, and not its launch. Most of them are dispatch modes.
+IS_TRACING = "_in_dynamo() or _dispatch_modes() or _in_jit_trace()"
+
 
 class _Traced(ModuleType):
     """An op's traced form, which is made on first use. It is a module for the reason that `Kernels` is one."""
@@ -66,7 +69,7 @@ def _gather(signature: Signature, mode: int, selector: int) -> list[str]:
     return ["if out is None:", *(f"    {step}" for step in allocating), "else:", *(f"    {step}" for step in into_out)]
 
 
-def _body(signature: Signature, mode: int) -> list[str]:
+def _body(signature: Signature, mode: int, selector: int | None = None) -> list[str]:
     outputs, arguments = ", ".join(signature.outputs), wrapper_source.arguments(signature)
     steps = [_check(signature, name) for name in signature.inputs]
     steps += [f"if _forward_ad._current_level >= 0: _failures().blame({arguments})"]
@@ -74,8 +77,11 @@ def _body(signature: Signature, mode: int) -> list[str]:
     flags = [name for name, value in signature.selection(()).items() if isinstance(value, bool)]
     flags += [name for name, scalar in signature.typed_scalars.items() if scalar.python_type is bool]
     steps += [f"if {name} is not True and {name} is not False: {name} = _plain_bool({name})" for name in flags]
-    steps += wrapper_source.for_each_selection(
-        signature, functools.partial(_gather, signature, mode), "raise ValueError"
+    gather = functools.partial(_gather, signature, mode)
+    steps += (
+        wrapper_source.for_each_selection(signature, gather, "raise ValueError")
+        if selector is None
+        else gather(selector)
     )
     entry = f"_entries[{signature.inputs[0]}.get_device()]"
     steps.append(f"_failure = {entry}(*_values)")
@@ -94,10 +100,8 @@ def _body(signature: Signature, mode: int) -> list[str]:
     ]
 
 
-def make_wrapper(dispatcher: Dispatcher, mode: int, load: Load | None = None) -> Callable[..., Any]:
-    """With the `load` that it belongs to, the function hands a call that is being traced to a torch op."""
-    signature, body = dispatcher.signature, _body(dispatcher.signature, mode)
-    names: dict[str, Any] = {
+def _names(dispatcher: Dispatcher) -> dict[str, Any]:
+    return {
         "_type": type,
         "_increment_version": torch._C._increment_version,
         "_check_tensor": check_tensor,
@@ -107,13 +111,32 @@ def make_wrapper(dispatcher: Dispatcher, mode: int, load: Load | None = None) ->
         "_answer_request": answer_request,
         "_failures": functools.partial(_failures_of, dispatcher),
     }
+
+
+def tracing_names(dispatcher: Dispatcher, mode: int, load: Load) -> dict[str, Any]:
+    """Those of IS_TRACING, and `_traced`, whose `call` takes all the op's arguments in order."""
+    return {
+        "_in_jit_trace": getattr(torch._C, "_is_tracing", bool),
+        "_dispatch_modes": getattr(torch._C, "_len_torch_dispatch_stack", torch.compiler.is_compiling),
+        "_in_dynamo": torch.compiler.is_dynamo_compiling,
+        "_traced": _Traced(dispatcher, mode, load),
+    }
+
+
+def make_variant_wrapper(dispatcher: Dispatcher, mode: int, selector: int) -> Callable[..., Any]:
+    """For one variant of a `jit` entry."""
+    signature, header = dispatcher.signature, wrapper_source.variant_header(dispatcher.signature, selector)
+    return wrapper_source.define(signature, header, _body(signature, mode, selector), _names(dispatcher))
+
+
+def make_wrapper(dispatcher: Dispatcher, mode: int, load: Load | None = None) -> Callable[..., Any]:
+    """With the `load` that it belongs to, the function hands a call that is being traced to a torch op."""
+    if (signature := dispatcher.signature).function:
+        return wrapper_source.by_variant(signature, functools.partial(make_variant_wrapper, dispatcher, mode))
+    body, names = _body(signature, mode), _names(dispatcher)
     if load is not None:
-        # Every tracer would see a call's allocation, and not its launch. Most of them are dispatch modes.
-        names["_in_jit_trace"] = getattr(torch._C, "_is_tracing", bool)
-        names["_dispatch_modes"] = getattr(torch._C, "_len_torch_dispatch_stack", torch.compiler.is_compiling)
-        names |= {"_in_dynamo": torch.compiler.is_dynamo_compiling, "_traced": _Traced(dispatcher, mode, load)}
-        passed = ", ".join(signature.arguments)
-        body.insert(0, f"if _in_dynamo() or _dispatch_modes() or _in_jit_trace(): return _traced.call({passed})")
+        names |= tracing_names(dispatcher, mode, load)
+        body.insert(0, f"if {IS_TRACING}: return _traced.call({', '.join(signature.arguments)})")
     wrapper = wrapper_source.define(signature, docstrings.header(signature), body, names)
     wrapper.__doc__ = docstrings.docstring(signature)
     return wrapper

@@ -9,8 +9,28 @@ import torch
 
 from kernelforge.runtime.arguments import allocate, fitting_keys
 from kernelforge.signature import DTYPES, Form, Signature, Tensor
-from kernelforge.signature.call import SHOWN
+from kernelforge.signature.call import SHOWN, VARIANT
 from kernelforge.signature.expressions import Expr, names_in, to_python
+
+
+class Lazily(dict[Any, Any]):
+    """Each value is made when it is first looked up."""
+
+    def __init__(self, make: Callable[[Any], Any]) -> None:
+        self._make = make
+
+    def __missing__(self, key: Any) -> Any:
+        return self.setdefault(key, self._make(key))
+
+
+def by_variant(signature: Signature, make: Callable[[int], Callable[..., Any]]) -> Callable[..., Any]:
+    """For a `jit` entry, which may have thousands: a function that calls what `make` gives for a variant's selector."""
+    functions = Lazily(lambda variant: make(signature.keywords[0].values.index(variant)))
+    return lambda *arguments, variant: functions[variant](*arguments)
+
+
+def variant_header(signature: Signature, selector: int) -> str:
+    return f"def {signature.op}({', '.join(signature.positional)}, *, {VARIANT}={signature.keywords[0].values[selector]!r}):"
 
 
 def define(signature: Signature, header: str, body: Sequence[str], names: Mapping[str, Any]) -> Callable[..., Any]:
@@ -56,7 +76,7 @@ def for_each_selection(signature: Signature, steps: Callable[[int], Sequence[str
 
 def allocation(signature: Signature, selector: int, *, symbolic: bool = False) -> str:
     """One line that allocates the outputs, for one setting of the keywords. Symbolic sizes are never compared."""
-    forms = [form for form in signature.forms if signature.selector(form.options) == selector]
+    forms = signature.forms_of(selector)
     empties = [empty for output in signature.outputs if (empty := _empty(signature, forms, output, symbolic))]
     if len(empties) == len(signature.outputs):
         return "; ".join(f"{output} = {empty}" for output, empty in zip(signature.outputs, empties, strict=True))

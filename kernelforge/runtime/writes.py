@@ -21,9 +21,12 @@ from torch.fx.experimental import proxy_tensor
 from kernelforge.errors import ArgumentError
 from kernelforge.runtime.copies import copy_bits, opaque_copy, warn_of_copy
 from kernelforge.runtime.inductor_repairs import keep_reads_before_writes, restore_writes_of_any_dtype
+from kernelforge.runtime.overlap import may_overlap
 from kernelforge.runtime.schemas import Schema
 
 Function = Callable[..., Any]
+#: The place of the argument that passes a base, and the arguments of `_view` unless the tensor is that base.
+_Layout = tuple[int, tuple[Any, ...]]
 
 #: In a list of layouts, this stands in for the rank of a tensor that is its own base, or is None.
 _WHOLE = -1
@@ -71,7 +74,7 @@ class _Call(NamedTuple):
     label: str
     #: Each base again, as an input that is only read.
     originals: Sequence[Tensor]
-    #: Where each written tensor lies. With none, all are whole.
+    #: Where each written tensor lies, and then any input that is in one of their bases. With none, all are whole.
     layouts: Sequence[int]
 
 
@@ -85,6 +88,8 @@ class Writes:
         self._pools = {schema.parameters.index(name): f"{signature.op}: {name}" for name in signature.pools}
         # Where one of two written tensors must be copied it is the later, so pools come first.
         self._places = sorted(schema.written, key=lambda place: place not in self._pools)
+        #: A `jit` entry's tensors may overlap, so its library does not say when they do.
+        self._may_alias = signature.function is not None
         dtypes = {tensor.dtype for form in signature.forms for tensor in form.tensors}
         self._has_narrow_floats = any(dtype.startswith(("float8", "float4")) for dtype in dtypes)
 
@@ -118,6 +123,8 @@ class Writes:
                     for at, each in bases.items()
                     if each is not base and _shares_storage(each.elem, base.elem)  # type: ignore[attr-defined]
                 ]
+                if rivals and self._may_alias:
+                    raise self._alias_error(place, rivals[0])
                 if rivals or base.dtype != tensor.dtype:
                     # To put a copy back beside a pool, torch may copy all of their buffer.
                     pool = next((self._pools[at] for at in (place, *rivals) if at in self._pools), None)
@@ -127,11 +134,35 @@ class Writes:
             passed[place] = bases.get(place)
             layouts.append(_layout(tensor, base, holder))
         is_plain = all(len(layout) == 2 and layout[0] == at for at, layout in zip(self._places, layouts, strict=True))
-        numbers = None if is_plain else [number for layout in layouts for number in layout]
+        aliases = self._aliases(values, bases) if self._may_alias else []
+        numbers = None if is_plain and not aliases else [number for layout in (*layouts, *aliases) for number in layout]
         result = on_bases(*self._schema.pack(passed), label, list(bases.values()), numbers)
         for place, copy in copies.items():
             values[place].copy_(copy)
         return result
+
+    def _aliases(self, values: Sequence[Any], bases: dict[int, Tensor]) -> list[list[int | torch.SymInt]]:
+        """The place and the layout of each input that lies in a written tensor's base. It must see those writes."""
+        found = []
+        for place, tensor in enumerate(values):
+            for holder, written in (
+                (at, values[at]) for at in bases if place not in self._places and isinstance(tensor, Tensor)
+            ):
+                if _shares_storage(getattr(tensor, "elem", tensor), getattr(written, "elem", written)):
+                    if (
+                        not any(each is bases[holder] for each in (tensor, get_base(tensor)))
+                        or tensor.dtype != written.dtype
+                    ):
+                        raise self._alias_error(place, holder)
+                    found.append([place, *_layout(tensor, bases[holder], holder)])
+        return found
+
+    def _alias_error(self, *places: int) -> ArgumentError:
+        names = " and ".join(self._schema.parameters[place] for place in places)
+        return ArgumentError(
+            f"{self._op}: {names} share memory, but are not views of one tensor in one dtype, so a graph cannot follow the"
+            " write; detach or reinterpret them outside the compiled function"
+        )
 
     def _cloned(self, call: _Call) -> list[tuple[Tensor, Tensor, str | None]]:
         """Each base that torch has cloned, the tensor that it was cloned from, and any pool that lies in it."""
@@ -160,7 +191,7 @@ class Writes:
 
     def run(self, real: Function, *arguments: Any) -> Any:
         """Make the views, and call the op."""
-        if len(arguments) == self._schema.count + 1 and not self._schema.is_packed:
+        if len(arguments) == self._schema.count + 1 and not (self._schema.is_packed or self._may_alias):
             # The usual call has no views and no clones. A refused one has launched nothing, and is dealt with below.
             try:
                 return real(*arguments)
@@ -174,6 +205,8 @@ class Writes:
                     warn_of_copy(pool)
                 copy_bits(clone, original)
         values = self._with_views(call, _view) if call.layouts else call.values
+        if self._may_alias:
+            return real(*self._kept_apart(call, values), call.label)
         try:
             return real(*values, call.label)
         except ArgumentError as error:
@@ -189,6 +222,15 @@ class Writes:
             apart[place] = copy_bits(torch.empty_like(values[place]), values[place])
         return real(*apart, call.label)
 
+    def _kept_apart(self, call: _Call, values: Sequence[Any]) -> list[Any]:
+        """An input that did not lie in a written tensor in the trace does so only since Inductor dropped its clone."""
+        apart, (_, aliases) = list(values), self._layouts(call)
+        written = [values[place] for place in self._places if values[place] is not None]
+        for place in self._inputs_in_written_storage(values):
+            if place not in aliases and any(may_overlap(values[place], each) for each in written):
+                apart[place] = copy_bits(torch.empty_like(values[place]), values[place])
+        return apart
+
     def _overlaps(self, place: int, error: ArgumentError) -> bool:
         return f" overlaps {self._schema.parameters[place]} in memory" in str(error)
 
@@ -199,17 +241,28 @@ class Writes:
         call = self._parse(arguments)
         return fake(*(self._with_views(call, _stand_in) if call.layouts else call.values), call.label)
 
-    def _with_views(self, call: _Call, view: Function) -> list[Any]:
-        numbers, found = iter(call.layouts), list(call.values)
+    def _layouts(self, call: _Call) -> tuple[dict[int, _Layout], dict[int, _Layout]]:
+        """By place: those of the written tensors, and those of the inputs in their bases."""
+        numbers = iter(call.layouts)
 
         def take(count: int) -> list[int]:
             return list(itertools.islice(numbers, count))
 
-        for place in self._places:
+        def layout() -> _Layout:
             holder, rank = take(2)
-            found[place] = base = call.values[holder]
-            if rank != _WHOLE:
-                found[place] = view(self._op, base, next(numbers), take(rank), take(rank), take(base.dim()))
+            return holder, () if rank == _WHOLE else (
+                next(numbers),
+                take(rank),
+                take(rank),
+                take(call.values[holder].dim()),
+            )
+
+        return {place: layout() for place in self._places if call.layouts}, {place: layout() for place in numbers}
+
+    def _with_views(self, call: _Call, view: Function) -> list[Any]:
+        found, (written, aliases) = list(call.values), self._layouts(call)
+        for place, (holder, where) in (written | aliases).items():
+            found[place] = view(self._op, call.values[holder], *where) if where else call.values[holder]
         return found
 
     def _inputs_in_written_storage(self, values: Sequence[Any]) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from kernelforge.keys import Json, Key, Options, Variant
 from kernelforge.signature.dtypes import DTYPES, SCALAR_DTYPES
 from kernelforge.signature.expressions import Expr, Operation, evaluate, names_in, solve
+from kernelforge.signature.literals import from_text
 from kernelforge.signature.parameters import Dim, Form, Function, Keyword, Scalar, Tensor
 
 #: Attributes of a loaded release that are not ops.
@@ -166,6 +167,11 @@ class Signature(NamedTuple):
             return [form.options for form in self.forms].index(options)
         return self.selections.index(self.selection(options))
 
+    def forms_of(self, selector: int) -> list[Form]:
+        if self.function:
+            return [self.forms[selector]]
+        return [form for form in self.forms if self.selector(form.options) == selector]
+
     def settings(self, key: Key) -> dict[str, Any]:
         """What a call at a key passes beside its tensors, but for the scalars that have no default."""
         sizes = {name: key.size(name) for name in self.sizes}
@@ -175,6 +181,14 @@ class Signature(NamedTuple):
         """The positional and the keyword arguments of a call."""
         named = {**dict(zip(self.inputs, inputs, strict=True)), **settings}
         return [named.pop(name) for name in self.positional], named
+
+    def arrange_for_user(self, inputs: Sequence[Any], settings: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """As `arrange`, for the function that a loaded release has."""
+        positional, named = self.arrange(inputs, settings)
+        if not self.function:
+            return positional, named
+        options = self.forms[self.keywords[0].values.index(named[VARIANT])].options
+        return positional[: len(self.function.parameters)], {name: from_text(text) for name, text in options}
 
     def form(self, dtype: str, options: Options) -> Form:
         return next(form for form in self.forms if (form.dtype, form.options) == (dtype, options))

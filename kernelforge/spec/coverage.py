@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.recording import Recording
 from kernelforge.keys import Span, Variant
 from kernelforge.signature import Signature
 from kernelforge.spec.sizes import round_up
+from kernelforge.store.programs import Listing
 from kernelforge.store.release import Release
-from kernelforge.targets import Target
+from kernelforge.targets import Target, best_target
 
 
 def _kind(signature: Signature, variant: Variant) -> object:
@@ -35,6 +37,15 @@ def _holds_a_call(signature: Signature, box: Variant) -> bool:
     """A box may lie between two multiples that a dimension must have."""
     spans = dict(box.dims)
     return all(round_up(spans[dim.name].lo, dim.multiple) <= spans[dim.name].hi for dim in signature.dims)
+
+
+def unbuilt(recording: Recording, release: Release, target: Target) -> list[Listing]:
+    """The recorded kernels that would miss on a device of that target, whatever gave the release its programs."""
+    usable = [each for each in release.libraries if best_target(target.capability, [each.target])]
+    built = {listing.digest for library in usable for listing in library.programs if not listing.failure}
+    return list(
+        {each.listing.digest: each.listing for each in recording.entries if each.listing.digest not in built}.values()
+    )
 
 
 def gaps(wanted: Iterable[Variant], ops: Mapping[str, Op], release: Release, target: Target) -> list[Variant]:

@@ -1,7 +1,8 @@
 """YAML as nodes that know their file and line. Scalars stay text, so YAML never guesses a type."""
 
+import keyword
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ _PLAIN_TAGS = {_TAG + name for name in ("map", "seq", "str", "int", "float", "bo
 class _File(NamedTuple):
     path: str
     #: Mappings with their merge keys resolved. Without it, merges of merges would take exponential time.
-    merged: dict[int, dict[str, tuple["Node", "Node"]]]
+    merged: dict[object, dict[str, tuple["Node", "Node"]]]
 
 
 class Node(NamedTuple):
@@ -44,6 +45,12 @@ class Node(NamedTuple):
     def text(self, what: str, wanted: str = "a name") -> str:
         self._expect(yaml.ScalarNode, what, wanted)
         return str(self.raw.value).strip()
+
+    def literal(self, what: str) -> tuple[str, bool]:
+        """The text of a value that may be null or empty, and whether it is in quotes."""
+        if not isinstance(self.raw, yaml.ScalarNode) or self.raw.tag not in _PLAIN_TAGS:
+            self._expect(yaml.ScalarNode, what, "a number, a boolean, null or a string")
+        return str(self.raw.value), bool(getattr(self.raw, "style", None))
 
     def items(self, what: str) -> list["Node"]:
         """The items of a list. A single value stands for a list of one."""
@@ -78,9 +85,29 @@ class Node(NamedTuple):
                 raise self.error(f'{owner} needs the {kind} "{name}"')
         return fields
 
-    def _pairs(self, owner: str, kind: str, depth: int) -> dict[str, tuple["Node", "Node"]]:
-        if id(self.raw) in self.file.merged:
-            return self.file.merged[id(self.raw)]
+    def has(self, key: str) -> bool:
+        """Whether it is a mapping with that key."""
+        return (
+            isinstance(self.raw, yaml.MappingNode)
+            and bool(self.raw.value)
+            and key in self._pairs("a kernel entry", "key", 0)
+        )
+
+    def named(self, what: str) -> dict[str, "Node"]:
+        """A mapping of Python's names, which may be empty. Their letter case counts."""
+        if isinstance(self.raw, yaml.MappingNode) and not self.raw.value:
+            return {}
+        pairs = self._pairs(what, "name", 0, str)
+        for name, (key, _) in pairs.items():
+            if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name) or keyword.iskeyword(name):
+                raise key.error(f"{quote(name)} is not a plain name, as those under {what} must be")
+        return {name: value for name, (_, value) in pairs.items()}
+
+    def _pairs(
+        self, owner: str, kind: str, depth: int, fold: Callable[[str], str] = str.lower
+    ) -> dict[str, tuple["Node", "Node"]]:
+        if (id(self.raw), fold) in self.file.merged:
+            return self.file.merged[id(self.raw), fold]
         if depth > MAX_DEPTH:
             raise self.error(f"merge keys are over the nesting limit of {MAX_DEPTH}")
         self._expect(yaml.MappingNode, "this value", f"a mapping with the {kind}s of {owner}")
@@ -90,13 +117,13 @@ class Node(NamedTuple):
             key, value = Node(self.file, raw_key), Node(self.file, raw_value)
             if raw_key.tag == _TAG + "merge":
                 for source in value.items("a merge"):
-                    inherited = source._pairs(owner, kind, depth + 1) | inherited
-            elif (name := key.text("a key").lower()) in own:
+                    inherited = source._pairs(owner, kind, depth + 1, fold) | inherited
+            elif (name := fold(key.text("a key"))) in own:
                 raise key.error(f"{quote(name)} is given twice; the first is on line {_line(own[name][0].raw)}")
             else:
                 own[name] = key, value
-        self.file.merged[id(self.raw)] = inherited | own
-        return self.file.merged[id(self.raw)]
+        self.file.merged[id(self.raw), fold] = inherited | own
+        return self.file.merged[id(self.raw), fold]
 
 
 def _line(raw: yaml.Node) -> int:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -11,9 +10,10 @@ from kernelforge.frontend.declaration import Op
 from kernelforge.frontend.loader import available_ops, by_name, load_folder
 from kernelforge.keys import Options, Span, Variant
 from kernelforge.signature import DTYPES, Dim
+from kernelforge.spec.jit_entries import read_jit_entries
 from kernelforge.spec.nodes import Node, read_yaml
 from kernelforge.spec.requests import Request, Spec, tuning_points
-from kernelforge.spec.sizes import MAX_SIZE, round_up, size_problem
+from kernelforge.spec.sizes import read_size, read_span, round_up, size_problem
 from kernelforge.targets import TARGETS
 
 VERSION = "1"
@@ -31,8 +31,6 @@ _SHORT_DTYPES = {
 _DTYPE_SPELLINGS = {
     prefix + word: name for name in DTYPES for word in (name, *_SHORT_DTYPES.get(name, ())) for prefix in ("", "torch.")
 }
-#: Two dots, or a dash, which a word processor may have lengthened.
-_RANGE = re.compile(r"([0-9_]+) *(?:\.\.|[-\u2013\u2014]) *([0-9_]+)")
 
 
 def read_spec(path: Path) -> Spec:
@@ -46,14 +44,29 @@ def read_spec(path: Path) -> Spec:
 
     requests: list[Request] = []
     buckets = 0
-    for entry in fields["kernels"].items("kernels"):
-        for request in _requests(entry, ops, MAX_VARIANTS - len(requests)):
+
+    def add(entry: Node, more: Iterator[Request]) -> None:
+        nonlocal buckets
+        for request in more:
             requests.append(request)
             buckets += request.bucket_count
             if buckets > MAX_BUCKETS:
                 raise entry.error(f"over the limit of {MAX_BUCKETS:,} tuning points a spec; name fewer in tune_at")
-    used = tuple(ops[op] for op in sorted({request.variant.op for request in requests}))
-    return Spec(name, str(path), targets, tuple(sorted(set(requests))), used)
+            if len(requests) > MAX_VARIANTS:
+                raise entry.error(f"over the limit of {MAX_VARIANTS:,} variants a spec")
+
+    entries = fields["kernels"].items("kernels")
+    for entry in (entry for entry in entries if not entry.has("jit")):
+        add(entry, _requests(entry, ops, MAX_VARIANTS - len(requests)))
+    used = [ops[op] for op in {request.variant.op for request in requests}]
+    for entry, op, more in read_jit_entries([entry for entry in entries if entry.has("jit")], path.resolve().parent):
+        if any(other.name == op.name and other is not op for other in used):
+            raise entry.error(f"another entry of this spec has the op {op.name}; give this one another `name`")
+        used.append(op)
+        add(entry, more)
+    return Spec(
+        name, str(path), targets, tuple(sorted(set(requests))), tuple(sorted(set(used), key=lambda op: op.name))
+    )
 
 
 def _ops(plugins: Node | None, spec: Path) -> Mapping[str, Op]:
@@ -118,35 +131,16 @@ def _tune_at(op: Op, node: Node | None) -> dict[str, list[int]]:
     given = node.fields(op.name, "ranged dimension", multiples) if node else {}
     points = {}
     for name, value in given.items():
-        sizes = [_size(item, name, item.text(name, "an integer"), "an integer") for item in value.items(name)]
+        sizes = [read_size(item, name, item.text(name, "an integer"), "an integer") for item in value.items(name)]
         points[name] = sorted({round_up(size, multiples[name]) for size in sizes})
     return points
 
 
 def _spans(op: Op, dim: Dim, node: Node) -> list[Span]:
-    wanted = "an integer or a range such as 1..64" if dim.ranged else "an integer"
     spans: dict[Span, None] = {}
     for item in node.items(dim.name):
-        text = item.text(dim.name, wanted)
-        ends = found.groups() if (found := _RANGE.fullmatch(text)) else (text, text)
-        span = Span(*(_size(item, dim.name, end, wanted) for end in ends))
-        if span.lo > span.hi:
-            raise item.error(f"the range {quote(text)} is reversed (did you mean {span.hi}..{span.lo}?)")
+        span = read_span(item, dim.name) if dim.ranged else read_span(item, dim.name, "an integer")
         if span.lo < span.hi and not dim.ranged:
             raise item.error(f"{op.name}'s {dim.name} is compiled in, so it cannot be a range; list its values")
         spans[span] = None
     return list(spans)
-
-
-def _size(node: Node, name: str, text: str, wanted: str) -> int:
-    if not re.fullmatch(r"[0-9]+(_[0-9]+)*", text):
-        hint = ", which YAML may read as a number in base 60" if re.fullmatch(r"[0-9]+(:[0-9]+)+", text) else ""
-        raise node.error(f"{name} must be {wanted}, not {quote(node.text(name))}{hint}")
-    digits = text.replace("_", "")
-    if not digits.strip("0"):
-        raise node.error(f"{name} must be at least 1; an empty tensor needs no kernel")
-    if digits.startswith("0"):
-        raise node.error(f"{name} is {quote(text)}, which YAML may read as octal; drop the leading zero")
-    if len(digits) > 20 or int(digits) > MAX_SIZE:
-        raise node.error(f"{name} is {quote(text)}, over the limit of 2**40 a dimension")
-    return int(digits)

@@ -1,14 +1,42 @@
-"""Whether an op can be called at the sizes that a spec gives it."""
+"""Reading a spec's sizes, and whether an op can be called at them."""
 
 import functools
+import re
 from collections.abc import Collection, Iterator, Mapping
 
+from kernelforge.errors import quote
 from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Options, Span, Variant
 from kernelforge.signature import Form
 from kernelforge.signature.expressions import Operation
+from kernelforge.spec.nodes import Node
 
 MAX_SIZE = 1 << 40
+#: Two dots, or a dash, which a word processor may have lengthened.
+_RANGE = re.compile(r"([0-9_]+) *(?:\.\.|[-\u2013\u2014]) *([0-9_]+)")
+
+
+def read_size(node: Node, name: str, text: str, wanted: str) -> int:
+    if not re.fullmatch(r"[0-9]+(_[0-9]+)*", text):
+        hint = ", which YAML may read as a number in base 60" if re.fullmatch(r"[0-9]+(:[0-9]+)+", text) else ""
+        raise node.error(f"{name} must be {wanted}, not {quote(node.text(name))}{hint}")
+    digits = text.replace("_", "")
+    if not digits.strip("0"):
+        raise node.error(f"{name} must be at least 1; an empty tensor needs no kernel")
+    if digits.startswith("0"):
+        raise node.error(f"{name} is {quote(text)}, which YAML may read as octal; drop the leading zero")
+    if len(digits) > 20 or int(digits) > MAX_SIZE:
+        raise node.error(f"{name} is {quote(text)}, over the limit of 2**40 a dimension")
+    return int(digits)
+
+
+def read_span(node: Node, name: str, wanted: str = "an integer or a range such as 1..64") -> Span:
+    text = node.text(name, wanted)
+    ends = found.groups() if (found := _RANGE.fullmatch(text)) else (text, text)
+    span = Span(*(read_size(node, name, end, wanted) for end in ends))
+    if span.lo > span.hi:
+        raise node.error(f"the range {quote(text)} is reversed (did you mean {span.hi}..{span.lo}?)")
+    return span
 
 
 def round_up(size: int, multiple: int) -> int:

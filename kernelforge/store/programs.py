@@ -32,6 +32,11 @@ class Listing(NamedTuple):
         arguments = ", ".join(f"{name}={value}" for name, value in self.arguments.items())
         return printable(f"{self.function}({arguments})")
 
+    @property
+    def variant(self) -> str:
+        """What tells it from others of its function, for a table."""
+        return printable(" ".join(f"{name}={value}" for name, value in self.arguments.items()) or self.tensors)
+
     def differences(self, other: "Listing") -> list[str]:
         """Each of the other's arguments that is not as here."""
         names = {**other.arguments, **self.arguments}

@@ -170,7 +170,7 @@ def memory_of(tensors: Iterable[tuple[str, int]]) -> int:
 def memory_needed(op: Op, key: Key) -> int:
     """`memory_of` a key's tensors. A pool counts whole, but where no key has its size, as the part that is touched."""
     signature = op.signature
-    sizes = dict(key.dims) | {name: key.size(touched) for name, touched in op.unkeyed_dims.items()}
+    sizes = op.sizes_at(key)
     tensors = dict(zip(signature.tensors, signature.form(key.dtype, key.options).tensors, strict=True))
     held = [tensors[name] for name in signature.inputs + signature.results]
     return memory_of((each.dtype, math.prod(evaluate(size, sizes) for size in each.sizes)) for each in held)

@@ -9,7 +9,7 @@ from kernelforge.compiler.choose import allowed_configs
 from kernelforge.compiler.digest import digest, module_digests
 from kernelforge.compiler.objects import kernel_source
 from kernelforge.compiler.staleness import has_todays_source
-from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.declaration import Op, TracedOp
 from kernelforge.keys import Config, Key
 from kernelforge.spec import Spec, ops_of
 from kernelforge.store.tuning import Record
@@ -19,6 +19,8 @@ from kernelforge.targets import Target
 @functools.cache
 def _own_reference(op: Op) -> list[str]:
     """A plugin's configs may have been rejected only because its reference was wrong."""
+    if isinstance(op, TracedOp):
+        return op.checking_source()
     modules = module_digests(f"{op.package}.reference") if op.plugin else {}
     return sorted(each for name, each in modules.items() if name.partition(".")[0] != "kernelforge")
 

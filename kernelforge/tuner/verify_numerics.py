@@ -9,7 +9,7 @@ import torch
 from kernelforge.errors import CacheError, KernelForgeError
 from kernelforge.frontend.checks import WrongResultError
 from kernelforge.frontend.declaration import Op
-from kernelforge.frontend.loader import FOLDER, describe_plugin, op_behind
+from kernelforge.frontend.loader import FOLDER, JIT_ENTRY, describe_plugin, op_behind
 from kernelforge.frontend.reference import Scalars
 from kernelforge.keys import Key, Variant
 from kernelforge.runtime.native import Native, map_library
@@ -108,7 +108,9 @@ def accept(
     """At both ends of each bucket, check the call as it is dispatched, and each kernel that has not yet run there."""
     op = op_behind(library.op, library.plugin, plugins)
     if library.plugin and (op is None or not op.signature.has_call_of(library.signature)):
-        advice = "name that folder with --plugin" if library.plugin == FOLDER else "install that package"
+        advice = {FOLDER: "name that folder with --plugin", JIT_ENTRY: "name its spec"}.get(
+            library.plugin, "install that package"
+        )
         why = f"its reference is {describe_plugin(library.plugin)}; {advice}, as it was for the build"
         return Accepted(0, 0, 0, [f"cannot check {library.op}: {why}"])
     if op is None or op.signature.tensors != library.signature.tensors:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kernelforge.errors import printable
 from kernelforge.frontend.declaration import Op
 from kernelforge.progress import Progress
 from kernelforge.runtime.dispatch import capability_of, target_for
@@ -31,8 +32,12 @@ def verify_release(
         progress.notice("this release is for cpu alone; --target cpu checks it there")
     # This raises if nothing at all was built for the device.
     target_for(release, device.torch)
+    if recordings := sorted({library.recording for library in release.libraries if library.recording}):
+        progress.notice(
+            f"a recording has no inputs and no reference, so this does not run {printable(', '.join(recordings))}"
+        )
     libraries = []
-    for op in dict.fromkeys(library.op for library in release.libraries):
+    for op in dict.fromkeys(library.op for library in release.op_libraries):
         if library := release.library_for(op, capability_of(device.torch)):
             libraries.append(library)
         else:

@@ -12,6 +12,8 @@ from kernelforge.store.release import Library
 if TYPE_CHECKING:
     from kernelforge.frontend.reference import Reference
 
+NO_REFERENCE = "a release holds neither the function nor the reference of a jit entry"
+
 
 class NoFallbackError(Exception):
     """Says why the reference cannot serve a call."""
@@ -26,6 +28,8 @@ def is_capturing(device: torch.device) -> bool:
 
 def find_reference(signature: Signature, libraries: Iterable[Library], device: torch.device) -> "Reference":
     """That of the op that the libraries were built from, and never that of another of its name."""
+    if signature.function:
+        raise NoFallbackError(NO_REFERENCE)
     library = next(iter(libraries), None)
     lack = f"this kernelforge has no reference for {signature.op}"
     try:

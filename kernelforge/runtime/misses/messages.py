@@ -51,6 +51,8 @@ def _spec_entry(signature: Signature, key: Key, served: Sequence[Served]) -> str
         spans[axis] = Span(max(below, default=0) + 1, range_end(key.size(axis)))
     shape = ", ".join(f"{name}: {span}" for name, span in spans.items())
     options = ", ".join(f"{name}: {value}" for name, value in key.options)
+    if signature.function:
+        return f"dynamic: {{{shape}}}"
     with_options = f", options: {{{options}}}" if options else ""
     return f"{{op: {key.op}, dtypes: [{key.dtype}]{with_options}, shapes: [{{{shape}}}]}}"
 
@@ -72,7 +74,10 @@ def describe_miss(signature: Signature, missed: MissedKey, libraries: Mapping[st
         others = f"; it has them for {', '.join(libraries)}" if libraries else ""
         lines.append(f"this release has no {key.op} kernels for {missed.target}{others}")
     if entry := _spec_entry(signature, key, served):
-        lines += ["add this to a spec and run `kernelforge build`:", f"  - {entry}"]
+        if signature.function:
+            lines.append(f"add these sizes to its entry and run `kernelforge build`: {entry}")
+        else:
+            lines += ["add this to a spec and run `kernelforge build`:", f"  - {entry}"]
     return "\n  ".join([_headline(missed), *lines])
 
 

@@ -1,0 +1,88 @@
+"""Finding what a `jit` entry names, and running that code."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kernelforge.errors import SpecError, printable, unknown_name
+from kernelforge.store.files import checksum
+
+_lock = threading.RLock()
+_NOT_THE_USERS = tuple(f"{os.sep}{package}{os.sep}" for package in ("tilelang", "tvm_ffi", "torch"))
+_OURS = str(Path(__file__).parent.parent.parent), os.path.join(sysconfig.get_path("stdlib"), "importlib"), "<"
+
+
+def describe(error: BaseException) -> str:
+    """The error, after the last line of the user's code that led to it."""
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "<", error.lineno))
+    own = [
+        f"{name}:{line}: "
+        for name, line in places
+        if os.path.isfile(name) and not name.startswith(_OURS) and not any(part in name for part in _NOT_THE_USERS)
+    ]
+    return printable(f"{''.join(own[-1:])}{type(error).__name__}: {' '.join(str(error).split())}".rstrip(": "))
+
+
+@contextlib.contextmanager
+def running_users_code() -> Iterator[None]:
+    """It may print, and stdout is the command's. It leaves no bytecode, which an edit in the same second would not outdate."""
+    with _lock, contextlib.redirect_stdout(sys.stderr):
+        before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+        try:
+            yield
+        finally:
+            sys.dont_write_bytecode = before
+
+
+@functools.cache
+def _run_file(path: Path, source: bytes) -> ModuleType:
+    """As Python runs a script, but not as `__main__`."""
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    name = f"kernelforge_jit_{checksum(os.fsencode(path) + source)[:16]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _module(name: str, folder: str) -> ModuleType:
+    if name.endswith(".py"):
+        path = Path(os.path.normpath(Path(folder, os.path.expanduser(name))))
+        if not path.is_file():
+            raise SpecError(f"there is no file {printable(str(path))}")
+        return _run_file(path, path.read_bytes())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+    return importlib.import_module(name)
+
+
+def find(place: str, folder: str) -> Any:
+    name, _, attributes = place.rpartition(":")
+    try:
+        with running_users_code():
+            found: Any = _module(name, folder)
+    except SpecError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise SpecError(f"cannot import {printable(name)}: {describe(error)}") from None
+    for attribute in attributes.split("."):
+        if not hasattr(found, attribute):
+            public = [each for each in dir(found) if not each.startswith("__") and callable(getattr(found, each, None))]
+            raise SpecError(unknown_name(printable(name), "function", attribute, public))
+        found = getattr(found, attribute)
+    return found
