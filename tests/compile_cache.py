@@ -24,6 +24,7 @@ from kernelforge.cli import main
 from kernelforge.compiler import toolchain
 from kernelforge.compiler.compiling import Compiler
 from kernelforge.compiler.objects import object_parts
+from kernelforge.frontend.declaration import TracedOp
 from kernelforge.store.files import checksum
 
 FOLDER = Path(os.environ.get("KERNELFORGE_TEST_CACHE") or platformdirs.user_cache_dir("kernelforge-tests"))
@@ -56,6 +57,8 @@ def _committed_kernels():
 
 def _is_committed(op):
     """A kernel that a test writes may read anything or have side effects, so it is always compiled."""
+    if isinstance(op, TracedOp):
+        return False
     (folder,) = importlib.util.find_spec(op.package).submodule_search_locations
     source = Path(folder, "kernel.py")
     return not op.plugin or (source.is_file() and source.read_bytes() in _committed_kernels())

@@ -25,6 +25,8 @@ class _Section(NamedTuple):
 
 def _plots(op: Op, device: str, points: Sequence[Json]) -> Iterator[tuple[str, str]]:
     signature = op.signature
+    if not signature.dims:
+        return
     axis = signature.first_ranged or signature.dims[0].name
     series: dict[Key, list[Json]] = {}
     for point in sorted(points, key=Key.from_json):

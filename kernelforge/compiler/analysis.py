@@ -34,7 +34,7 @@ def item_bytes(dtype: Any) -> int:
 
 
 def alignment(function: Node, pointer: Node, *, only_sure: bool = False) -> int:
-    """The alignment that a pointer needs: that of its widest access, or perhaps 16 bytes where an intrinsic takes it."""
+    """That of a pointer's widest access. Where an intrinsic takes the pointer it may be 16 bytes, though not surely."""
     widths = [1]
     accesses = nodes(function.body, tirx.BufferLoad, tirx.BufferStore, tirx.Call)
     one_element = [node.args[0] for node in accesses if callee(node) in (_PREFETCH, _ATOMIC_LOAD)]

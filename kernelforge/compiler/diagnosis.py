@@ -50,6 +50,9 @@ def diagnose(cache: Cache) -> Diagnosis:
         problems.append(str(error))
 
     # A server may have another TileLang, for its own use.
+    if found["tilelang"] == toolchain.OLDEST_TILELANG:
+        found["can build"] = f"recordings and jit entries; the built-in ops need TileLang {toolchain.TILELANG}"
+        return Diagnosis(found, problems, "this machine can serve, but not build the built-in ops")
     if found["tilelang"] != toolchain.TILELANG:
         found["can build"] = f"nothing: that needs TileLang {toolchain.TILELANG}, from the `compiler` extra"
         return Diagnosis(found, problems, "this machine can serve, but not build")

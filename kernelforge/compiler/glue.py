@@ -66,13 +66,15 @@ def _parameter(parameter: Parameter) -> str:
 
 
 def program_entry(interface: Interface, name: str, generated: str, compiled: str) -> str:
-    """`program_NAME`, by which a kernel is called as in TileLang. It holds the source, before and after any callback."""
+    """`program_NAME`, by which a kernel is called as in TileLang. It has the source before and after a callback."""
     tensors, scalars = ([interface.parameters[at] for at in part] for part in (interface.tensors, interface.scalars))
     sources = base64.b64encode(
         zlib.compress(json.dumps([generated, None if compiled == generated else compiled]).encode())
     )
     fields = [
-        *map(len, (interface.inputs, tensors, scalars)),
+        len(interface.inputs),
+        len(tensors),
+        len(scalars),
         f"(const kf_parameter[]){braces(map(_parameter, tensors))}",
         f"(const kf_scalar[]){braces(scalar_type(Scalar(each.dtype)) for each in scalars)}",
         f'"{sources.decode()}"',

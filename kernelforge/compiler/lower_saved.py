@@ -35,11 +35,14 @@ class _Names(NamedTuple):
 
 
 def _waiting_first(device: Any, *, triggers: bool) -> Any:
-    """Each function of a lowered module first waits for the kernel before it, and may then let the next one start.
+    """Each function of a lowered module first waits for the kernel before it, and may then let the next start.
 
     The attribute takes `__restrict__` from its pointers, as it does for a `T.pdl_sync` of the kernel's own.
     """
-    steps = [tirx.Evaluate(tirx.call_intrin("void", f"tl.pdl_{name}")) for name in ("sync", "trigger")[: 1 + triggers]]
+    steps = [
+        tirx.Evaluate(tirx.call_intrin("void", tvm.ir.Op.get(f"tl.pdl_{name}")))
+        for name in ("sync", "trigger")[: 1 + triggers]
+    ]
     return tvm.IRModule(
         {
             name: function.with_body(tirx.SeqStmt([*steps, function.body])).with_attr("has_cuda_pdl_sync", 1)
@@ -63,11 +66,12 @@ def lower_saved(
         function, spare = c_target.with_workspace_as_parameters(function)
     change = None if triggers is None else functools.partial(_waiting_first, triggers=triggers)
     generated, host, devices = run_tilelang(function, saved.pass_configs, target, change)
-    source = saved.rewritten.get(target.name, generated)
-    if change and (source != generated or _READ_ONLY_LOAD.search(source)):
-        raise BuildError(
-            "a wait cannot be added to it: a callback rewrites it, or it loads through the read-only cache"
-        )
+    before, source = saved.rewritten.get(target.name, (generated, generated))
+    if change and (source != before or _READ_ONLY_LOAD.search(source)):
+        raise BuildError("no wait can be added: a callback rewrites it, or it loads through the read-only cache")
+    # TileLang may order a kernel's buffers in another way each time, but the launch plan must fit that source.
+    if len(before) != len(generated):
+        raise BuildError("TileLang now generates other CUDA for it than its callback rewrote; record it again")
 
     tensors, host = interface.names(interface.tensors), host[str(function.attrs["global_symbol"])]
     results = tensors if writes is None else (*writes, *interface.names(interface.outputs))
@@ -89,6 +93,6 @@ def lower_saved(
     )
     setting = Setting(flags, saved.headers.files, preludes, head=text[: first.start()] if first else "")
     entry = linker_entry(names, plan, f"{name}_kernel", text, setting, target)
-    entry["glue"] += program_entry(interface, f"{name}_kernel", generated, source)
-    entry |= {"program": saved.digest, "is_rewritten": source != generated}
+    entry["glue"] += program_entry(interface, f"{name}_kernel", before, source)
+    entry |= {"program": saved.digest, "is_rewritten": source != before}
     return Lowered(subject, text.removeprefix(setting.head), entry, setting)

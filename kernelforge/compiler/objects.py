@@ -37,6 +37,7 @@ def traced_programs(op: Op, kernels: Iterable[Kernel]) -> list[object]:
 
 def saved_parts(target: Target) -> dict[str, str]:
     """What the keys of all saved programs have in common, by name."""
+    toolchain.require_tilelang(toolchain.OLDEST_TILELANG, "a recording or a jit entry")
     return _tool_parts(_LOWERING_SAVED, target)
 
 
@@ -53,6 +54,7 @@ def object_parts(op: Op, target: Target) -> dict[str, str]:
     signature = {"the op's signature": digest(op.signature)[:16]}
     if isinstance(op, TracedOp):
         return signature | saved_parts(target)
+    toolchain.require_tilelang(toolchain.OLDEST_TILELANG if op.plugin else toolchain.TILELANG, op.name)
     sources = sources_of(op)
     torch = {"torch": toolchain.package_version("torch", "torch")} if sources.imports_torch else {}
     return {**sources.parts, **torch, **signature, **_tool_parts(_LOWERING, target)}

@@ -1,8 +1,8 @@
 """What the compiler's workers run. Their owner imports this too, so TileLang is imported only when a task needs it."""
 
 import os
-from typing import Any
 from collections.abc import Callable
+from typing import Any
 
 from kernelforge.compiler import reads, toolchain
 from kernelforge.compiler.flags import Setting

@@ -19,8 +19,8 @@ from typing import NamedTuple
 from kernelforge.errors import BuildError, KernelError, OutOfHostMemoryError, quote
 from kernelforge.targets import Target
 
-#: The version that the `compiler` extra brings.
-TILELANG = "0.1.16"
+#: The version that the built-in ops need, and the oldest that builds anything else.
+TILELANG, OLDEST_TILELANG = "0.1.16", "0.1.12"
 _INSTALL = "install it with `pip install 'kernelforge-aot[compiler]'`"
 # No -lineinfo: it embeds a temporary path, and makes cubins four times the size.
 NVCC_FLAGS = ("--cubin", "-O3", "-std=c++20", "-w")
@@ -47,6 +47,13 @@ def package_folder(module: str) -> Path:
 def package_version(module: str, distribution: str) -> str:
     package_folder(module)
     return importlib.metadata.version(distribution)
+
+
+def require_tilelang(least: str, subject: str) -> None:
+    """A later version is tried."""
+    found = package_version("tilelang", "tilelang")
+    if [*map(int, re.findall(r"\d+", found)[:3])] < [*map(int, least.split("."))]:
+        raise BuildError(f"building {subject} needs TileLang {least}, and this is {found}")
 
 
 def nvcc() -> str:

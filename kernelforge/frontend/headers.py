@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 #: Where a compile finds them.
 OWN = "own"
-_INCLUDE = re.compile(r'#[ \t]*include[ \t]*\\*["<]([^">\\\n]+)')
+_INCLUDE = re.compile(r'#[ \t]*include[ \t]*["<]([^">\n]+)')
 _FOLDER_OPTIONS = ("-I", "-isystem", "--include-path", "--system-include")
 _FILE_OPTIONS = ("-include", "--pre-include")
 

@@ -148,14 +148,15 @@ class Recorder:
             raise CacheError(f"cannot record in {printable(str(folder))}: it is not writable")
         self._tilelang = next((_read_entry(path).tilelang for path in _index_files(folder)[:1]), None)
 
-    def add(self, listing: Listing, saved: SavedProgram) -> None:
+    def add(self, listing: Listing, saved: SavedProgram, *, knows_rewriting: bool) -> None:
+        """An entry that is there is kept, unless a callback is now known to rewrite its program otherwise."""
         if self._tilelang not in (None, saved.tilelang):
             found = f"it is of TileLang {self._tilelang}, and this is {saved.tilelang}"
             raise _bad(self.folder, f"{found}; record into another folder")
         name = re.sub(r"[^A-Za-z0-9_.]", "_", listing.name).lstrip(".")[-80:]
         won = f"-{listing.winner['call']}" if listing.winner else ""
         path, rewriting = self.folder / "index" / f"{name}-{saved.digest}{won}.json", _short_digest(saved.rewritten)
-        if self._holds(path, rewriting if saved.rewritten else None):
+        if self._holds(path, rewriting if knows_rewriting else None):
             return
         data = gzip.compress(files.encode(saved.to_json()), 6, mtime=0)
         program_file = f"{saved.digest}-{files.checksum(data)[:16]}.gz"

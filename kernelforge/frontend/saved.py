@@ -1,6 +1,7 @@
 """A program as plain data, so that it can be built where the code that traced it is absent."""
 
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelforge.frontend.headers import OWN, Headers
@@ -18,8 +19,8 @@ class SavedProgram(NamedTuple):
     outputs: tuple[int, ...]
     pass_configs: Json
     headers: Headers
-    #: By target: the CUDA as a callback of the program's left it, if it had registered one.
-    rewritten: dict[str, str]
+    #: By target: the CUDA before and after a callback of the program's, if one changed it.
+    rewritten: dict[str, Sequence[str]]
 
     def open(self) -> Program:
         from tilelang import tvm

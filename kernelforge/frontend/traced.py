@@ -10,6 +10,7 @@ import inspect
 import json
 import math
 import numbers
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -30,15 +31,8 @@ from kernelforge.store.programs import Listing
 
 _OPTION_ATTRIBUTES = ("tilelang_out_idx", "tilelang_pass_configs", "tilelang_compile_flags")
 _DEVICE_FLAGS = "tl.device_compile_flags"
-#: In the JSON at the end of a script: a file's name, and a place in that file.
-_PLACES = re.compile(r'"type": "ir\.SourceName",\s*"data": ".*"|"(?:end_)?(?:line|column)": -?\d+')
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 _LONGEST_VALUE = 200
-
-
-def rewriting_callback() -> Any:
-    """What `tilelang.register_cuda_postproc` was last given, if anything."""
-    return tvm.get_global_func("tilelang_callback_cuda_postproc", allow_missing=True)
 
 
 def _words(flags: Sequence[str] | str | None) -> list[str]:
@@ -108,18 +102,30 @@ class Traced:
         self.pass_configs: Json = _plain(pass_config.normalize_pass_configs(pass_configs))
         self.compile_flags = [*_words(self.pass_configs.pop(_DEVICE_FLAGS, None)), *_words(compile_flags)]
 
-        script = _PLACES.sub("", self.bare.script(show_meta=True)).replace("\\/", "/")
-        self._headers = headers.gather(self.compile_flags, script, Path(tilelang.__file__).parent)
+        # Lowering renames some variables in place, so the function keeps the script that it had at first.
+        if (script := getattr(function, "kernelforge_script", None)) is None:
+            script = function.kernelforge_script = self.bare.script(show_meta=True)
+        sources = self._strings() if "include" in script else []
+        self._headers = headers.gather(self.compile_flags, "\n".join(sources), Path(tilelang.__file__).parent)
         flags, files, moves = self._headers
-        parts = [tilelang.__version__, headers.moved(script, moves), self.outputs, self.pass_configs, flags, files]
+        for path, place in moves:
+            # A script spells a path in one of two ways.
+            spelled = "".join(chr(byte) if byte < 128 else f"\\x{byte:02X}" for byte in os.fsencode(path))
+            script = script.replace(spelled, place).replace(spelled.replace("/", r"\\/"), place)
+        parts = [tilelang.__version__, script, self.outputs, self.pass_configs, flags, files]
         #: Of all that shapes its kernel, and of no path or line number.
         self.digest = checksum(json.dumps(parts, sort_keys=True).encode())[:32]
+
+    def _strings(self) -> list[str]:
+        """Any source that the program brings is among them."""
+        nodes = json.loads(tvm.ir.save_json(self.bare))["nodes"]
+        return [node["data"] for node in nodes if node["type"] == "ffi.String"]
 
     @functools.cached_property
     def interface(self) -> Interface:
         return read_interface(self.function, self.outputs)
 
-    def saved(self, rewritten: Mapping[str, str]) -> SavedProgram:
+    def saved(self, rewritten: Mapping[str, Sequence[str]]) -> SavedProgram:
         ir = json.dumps(json.loads(tvm.ir.save_json(self.bare)), separators=(",", ":"))
         version = tilelang.__version__
         return SavedProgram(self.digest, version, ir, self.outputs, self.pass_configs, self._headers, dict(rewritten))

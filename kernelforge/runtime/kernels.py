@@ -128,10 +128,9 @@ class Kernels(ModuleType, BuiltinOps):
     def _supports_in_graph(self, op: str, /, *args: Any, **kwargs: Any) -> bool:
         """A graph passes a `jit` entry its variant, in place of the user's keywords."""
         if op in self._built and (signature := self._built[op]).function:
-            inputs = [args[signature.positional.index(name)] for name in signature.inputs]
-            args, kwargs = signature.arrange_for_user(
-                inputs, {**dict(zip(signature.positional, args, strict=True)), **kwargs}
-            )  # type: ignore[assignment]
+            named = dict(zip(signature.positional, args, strict=True)) | kwargs
+            positional, keywords = signature.arrange_for_user([named[name] for name in signature.inputs], named)
+            return self.supports(op, *positional, **keywords)
         return self.supports(op, *args, **kwargs)
 
     def _untraced(self, op: str) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""The function of a `jit` entry's op. It finds the variant from a call's tensors and keywords, and calls its wrapper."""
+"""The function of a `jit` entry's op. It finds a call's variant from its tensors and keywords, and calls that."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn

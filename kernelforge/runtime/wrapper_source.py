@@ -30,7 +30,8 @@ def by_variant(signature: Signature, make: Callable[[int], Callable[..., Any]]) 
 
 
 def variant_header(signature: Signature, selector: int) -> str:
-    return f"def {signature.op}({', '.join(signature.positional)}, *, {VARIANT}={signature.keywords[0].values[selector]!r}):"
+    variant = signature.keywords[0].values[selector]
+    return f"def {signature.op}({', '.join(signature.positional)}, *, {VARIANT}={variant!r}):"
 
 
 def define(signature: Signature, header: str, body: Sequence[str], names: Mapping[str, Any]) -> Callable[..., Any]:

@@ -160,8 +160,8 @@ class Writes:
     def _alias_error(self, *places: int) -> ArgumentError:
         names = " and ".join(self._schema.parameters[place] for place in places)
         return ArgumentError(
-            f"{self._op}: {names} share memory, but are not views of one tensor in one dtype, so a graph cannot follow the"
-            " write; detach or reinterpret them outside the compiled function"
+            f"{self._op}: {names} share memory, but are not views of one tensor in one dtype, so a graph cannot"
+            " follow the write; detach or reinterpret them outside the compiled function"
         )
 
     def _cloned(self, call: _Call) -> list[tuple[Tensor, Tensor, str | None]]:

@@ -139,7 +139,7 @@ class Keyword(NamedTuple):
 class Function(NamedTuple):
     """The TileLang function behind an op. Each form is one variant of it, and has its arguments as options.
 
-    A caller does not name a form. runtime/variants.py finds it from the tensors and from those arguments that are given.
+    A caller does not name a form. runtime/variants.py finds it from the tensors and the arguments that are given.
     """
 
     name: str

@@ -22,7 +22,7 @@ KEYS = ("name", "jit", "args", "dynamic", "tune", "tune_at", "strategies", "refe
 MAX_VARIANTS = 4096
 #: That of a scalar which sizes an output, and which the spec does not bound.
 _ANY_SIZE = Span(1, 2**31 - 1)
-_PLACE = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*")
+PLACE = re.compile(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*")
 _INTEGER = r"[-+]?(?:0|[1-9][0-9]{0,30}(?:_[0-9]+)*)"
 _FLOAT = re.compile(r"[-+]?(?:[0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]+)?")
 _WORDS: dict[str, Literal] = {
@@ -84,7 +84,7 @@ def _place(node: Node | None, what: str) -> str | None:
     if node is None:
         return None
     wanted = "module:function or file.py:function"
-    if not _PLACE.fullmatch(text := node.text(what, wanted)):
+    if not PLACE.fullmatch(text := node.text(what, wanted)):
         raise node.error(f"{what} must be {wanted}, not {quote(text)}")
     return text
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from kernelforge.frontend.declaration import Op
+from kernelforge.frontend.jit.entry import STRATEGIES
 from kernelforge.keys import Json
+from kernelforge.spec.jit_entries import PLACE
 from kernelforge.spec.reader import VERSION
 from kernelforge.spec.sizes import MAX_SIZE
 from kernelforge.targets import TARGETS
@@ -34,6 +36,26 @@ def _entry(op: Op) -> Json:
         "strategies": _names(op.strategies),
         "tune_at": _mapping({dim.name: {"$ref": "#/definitions/sizes"} for dim in op.dims if dim.ranged}),
     }
+
+
+def _jit_entry() -> Json:
+    def by_name(description: str, values: Json) -> Json:
+        return {"description": description, "type": "object", "additionalProperties": values}
+
+    place = {"type": "string", "pattern": f"^{PLACE.pattern}$"}
+    literals = _some({"type": ["number", "boolean", "null", "string"]})
+    properties = {
+        "name": {"description": "The op's name. Default: the function's.", "type": "string"},
+        "jit": {"description": "A TileLang function, as module:name or file.py:name", **place},
+        "args": by_name("Its compile-time arguments. Lists and ranges multiply out.", literals),
+        "dynamic": by_name("The ranges of its run-time sizes", {"$ref": "#/definitions/ranges"}),
+        "tune": by_name("The arguments that the tuner chooses", literals),
+        "tune_at": by_name("For a dynamic size, the sizes to tune at", {"$ref": "#/definitions/sizes"}),
+        "strategies": {"description": "The strategies that may serve it", **_names(STRATEGIES)},
+        "reference": {"description": "The function in torch", **place},
+        "inputs": {"description": "A function of (sizes, generator) that gives a call's arguments", **place},
+    }
+    return _mapping(properties, ["jit"])
 
 
 def spec_schema(ops: Mapping[str, Op]) -> Json:
@@ -70,7 +92,13 @@ def spec_schema(ops: Mapping[str, Op]) -> Json:
         "name": {"description": "What the cache knows this spec by", "type": ["string", "number"]},
         "targets": {"description": "What to build for, unless --target says", **_names(TARGETS)},
         "plugins": {"description": "Folders of your own ops, relative to this file", **_some({"type": "string"})},
-        "kernels": _some({"$ref": "#/definitions/entry"}),
+        "kernels": _some(
+            {
+                "if": {"required": ["jit"]},
+                "then": {"$ref": "#/definitions/jit"},
+                "else": {"$ref": "#/definitions/entry"},
+            }
+        ),
     }
     # The bounds apply to a number, and the pattern to a string.
     size = {"type": ["integer", "string"], "minimum": 1, "maximum": MAX_SIZE, "pattern": f"^{_NUMBER}$"}
@@ -79,5 +107,5 @@ def spec_schema(ops: Mapping[str, Op]) -> Json:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "kernelforge spec",
         **_mapping(root, ["kernels"]),
-        "definitions": {"entry": entry, "sizes": _some(size), "ranges": _some(span)},
+        "definitions": {"entry": entry, "jit": _jit_entry(), "sizes": _some(size), "ranges": _some(span)},
     }

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 from kernelforge.keys import Options
 
+#: As it is written; with a wait for PDL at its start; and with that and a signal that lets the next kernel start.
+STRATEGIES = {"plain": None, "wait": False, "wait_and_signal": True}
+
 
 class JitEntry(NamedTuple):
-    """A place is `module:name` or `file.py:name`. Every argument's value is text, as signature/literals.py spells it."""
+    """A place is `module:name` or `file.py:name`. Each argument's value is text, as in signature/literals.py."""
 
     name: str
     place: str

@@ -37,7 +37,7 @@ def describe(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def running_users_code() -> Iterator[None]:
-    """It may print, and stdout is the command's. It leaves no bytecode, which an edit in the same second would not outdate."""
+    """Its prints go to stderr. It leaves no bytecode, which an edit in the same second would not outdate."""
     with _lock, contextlib.redirect_stdout(sys.stderr):
         before, sys.dont_write_bytecode = sys.dont_write_bytecode, True
         try:

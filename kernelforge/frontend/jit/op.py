@@ -1,4 +1,4 @@
-"""The op of a `jit` entry. Its kernels are traced on demand in this process, and reach the compiler as saved programs."""
+"""The op of a `jit` entry. Its kernels are traced here on demand, and reach the compiler as saved programs."""
 
 import collections
 import dataclasses
@@ -7,13 +7,11 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import tilelang
-from tilelang import tvm
-
 from kernelforge.errors import KernelError, SpecError
+from kernelforge.frontend import callback
 from kernelforge.frontend.declaration import Kernel, TracedOp
 from kernelforge.frontend.jit.accesses import find_accesses
-from kernelforge.frontend.jit.entry import JitEntry
+from kernelforge.frontend.jit.entry import STRATEGIES, JitEntry
 from kernelforge.frontend.jit.function import JitFunction
 from kernelforge.frontend.jit.importing import find, running_users_code
 from kernelforge.frontend.jit.reference import JitReference
@@ -21,14 +19,12 @@ from kernelforge.frontend.jit.signature import Shape, make_signature
 from kernelforge.frontend.loader import JIT_ENTRY
 from kernelforge.frontend.reference import Reference
 from kernelforge.frontend.saved import SavedProgram
-from kernelforge.frontend.traced import Traced, rewriting_callback, shown
+from kernelforge.frontend.traced import Traced, shown
 from kernelforge.keys import Config, Json, Key, Options
 from kernelforge.signature import Signature
 from kernelforge.store.programs import Listing
 from kernelforge.targets import Target
 
-#: As it is written; with a wait for PDL at its start; and with that and a signal that lets the next kernel start.
-STRATEGIES = {"plain": None, "wait": False, "wait_and_signal": True}
 MAX_CONFIGS = 4096
 _Knobs = tuple[tuple[str, Any], ...]
 
@@ -139,21 +135,18 @@ class JitOp(TracedOp):
         writes = tuple(name for name, declared in inputs if declared in self.declared.mutates)
         return trace.traced.saved(self._rewritten(kernel)), writes, STRATEGIES[kernel.config.strategy]
 
-    def _rewritten(self, kernel: Kernel) -> dict[str, str]:
-        if not (kernel.target.is_cuda and rewriting_callback()):
-            return {}
+    def _rewritten(self, kernel: Kernel) -> Mapping[str, tuple[str, str]]:
+        traced = self._trace_of(kernel).traced
         try:
-            return {kernel.target.name: _after_callback(self._trace_of(kernel).traced, kernel.target)}
+            return _rewriting(traced, kernel.target.name) if kernel.target.is_cuda else {}
         except Exception as error:
             raise KernelError(f"lower {kernel}", str(error).strip()) from None
 
 
 @functools.cache
-def _after_callback(traced: Traced, target: Target) -> str:
-    """A worker has no such callback, so this process lowers the program to see what that makes of it."""
-    chip = tvm.target.Target({"kind": "cuda", "arch": target.name})
-    with running_users_code(), tvm.transform.PassContext(opt_level=3, config=traced.pass_configs), chip:
-        return str(tilelang.lower(traced.bare, target=chip).kernel_source)
+def _rewriting(traced: Traced, target: str) -> Mapping[str, tuple[str, str]]:
+    with running_users_code():
+        return callback.rewriting(traced.bare, traced.pass_configs, target)
 
 
 def _op(entry: JitEntry, signature: Signature, traces: _Traces) -> JitOp:

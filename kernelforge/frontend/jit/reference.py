@@ -12,7 +12,7 @@ from kernelforge.errors import BuildError, printable
 from kernelforge.frontend.checks import Call, WrongResultError, describe_wrong, within
 from kernelforge.frontend.jit.entry import JitEntry
 from kernelforge.frontend.jit.function import compiled_by_tilelang, value_of
-from kernelforge.frontend.jit.importing import describe, find, running_users_code
+from kernelforge.frontend.jit.importing import describe, find
 from kernelforge.frontend.number_formats import PACKED_FP4, as_float64, bits
 from kernelforge.frontend.reference import Inputs, Peer, Reference, Scalars, Workload, normal
 from kernelforge.keys import Json, Key, Options
@@ -20,8 +20,8 @@ from kernelforge.signature import DTYPES, Signature
 from kernelforge.signature.call import VARIANT, label
 from kernelforge.signature.expressions import evaluate
 
-#: What a result may be off by beyond its dtype's rounding, as a share of its size and of the root mean square. The first
-#: is for kernels that multiply matrices or hold floats of under 32 bits, and so may round their terms.
+#: What a result may be off by beyond its dtype's rounding, as a share of its size and of the root mean square. The
+#: first is for kernels that multiply matrices or hold floats of under 32 bits, and so may round their terms.
 _NARROW_SLACK, _SLACK = 2e-2, 1e-4
 
 
@@ -30,6 +30,7 @@ class JitReference:
 
     def __init__(self, entry: JitEntry, signature: Signature, first: Callable[[Options], Any]) -> None:
         self._entry, self._signature, self._first = entry, signature, first
+        self._found = functools.cache(self._find)
         self._forms = {label(form.options): form for form in signature.forms}
         self._passed = signature.positional[: len(signature.inputs) + len(signature.scalars)]
 
@@ -48,22 +49,23 @@ class JitReference:
 
     def _run(self, place: str, *arguments: Any, **offered: Any) -> Any:
         """It gets those of the keywords that it names."""
-        function = find(place, self._entry.folder)
+        function, wanted = self._found(place, len(arguments), tuple(offered))
         try:
-            named = list(inspect.signature(function).parameters.values())[len(arguments) :]
-        except ValueError:
-            named = []
-        takes_any = any(each.kind == each.VAR_KEYWORD for each in named)
-        keywords = {
-            name: value for name, value in offered.items() if takes_any or name in [each.name for each in named]
-        }
-        try:
-            with running_users_code():
-                return function(*arguments, **keywords)
+            return function(*arguments, **{name: offered[name] for name in wanted})
         except (torch.OutOfMemoryError, torch.AcceleratorError):
             raise
         except Exception as error:
             raise BuildError(f"{printable(place)} fails: {describe(error)}") from None
+
+    def _find(self, place: str, positional: int, offered: tuple[str, ...]) -> tuple[Callable[..., Any], list[str]]:
+        function = find(place, self._entry.folder)
+        try:
+            named = list(inspect.signature(function).parameters.values())[positional:]
+        except ValueError:
+            # torch's own functions do not say.
+            return function, []
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in named)
+        return function, [name for name in offered if takes_any or name in [each.name for each in named]]
 
     def _by_tilelang(self, *arguments: Any, **keywords: str) -> Any:
         traced = self._first(self._forms[keywords[VARIANT]].options).traced

@@ -37,8 +37,8 @@ def intercept(
     return kernels
 
 
-def record_all(folder: Path) -> None:
-    """TileLang works as usual, and each kernel that it gives out is saved."""
+def record_all(folder: Path | None) -> None:
+    """TileLang works as usual, and each kernel that it gives out is saved, if there is a folder."""
     _start(None, folder, falls_back=True)
 
 

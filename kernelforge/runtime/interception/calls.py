@@ -119,7 +119,7 @@ class _Failures:
 
     def _blame(self, arguments: Sequence[Any]) -> None:
         """Raise, if an argument is wrong whatever the kernel."""
-        devices = {}
+        devices: dict[torch.device, str] = {}
         for place, value in zip(self._interface.passed, arguments, strict=True):
             name, _, shape, _ = self._interface.parameters[place]
             if shape is None and not isinstance(value, numbers.Real):

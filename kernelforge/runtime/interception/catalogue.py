@@ -56,7 +56,7 @@ class Catalogue:
         return {listing.digest for library, listing in self._by_name.get(name, ()) if not library.recording}
 
     def open(self, digest: str, device: torch.device | None) -> tuple[Native, Listing, str]:
-        """The library that serves a program on a device, its entry there, and its target. With no device, any will do."""
+        """The library that serves a program on a device, its entry there, and its target. None is any device."""
         built = self._built[digest]
         if device is None:
             target = max(built)

@@ -27,7 +27,7 @@ def install(supplier: Supplier) -> None:
             _trace_as_with_nvcc()
     except (AttributeError, ImportError) as error:
         raise KernelForgeError(
-            f"kernelforge cannot intercept TileLang {tilelang.__version__} ({error}); it is tested with 0.1.12 and 0.1.16"
+            f"kernelforge cannot intercept TileLang {tilelang.__version__} ({error}); use 0.1.12 or 0.1.16"
         ) from None
     _suppliers[:] = [supplier]
 
@@ -52,7 +52,7 @@ def _wrap_all() -> None:
     _wrap(tuner, "run", lambda *args, **kwargs: autotuning.run(_suppliers[0], *args, **kwargs))
     if hasattr(jit, "_par_compile_process"):
         # That one goes past `cached`, to TileLang's files.
-        jit._par_compile_process = functools.partial(jit.par_compile, executor="thread")
+        vars(jit)["_par_compile_process"] = functools.partial(jit.par_compile, executor="thread")
 
 
 def _trace_as_with_nvcc() -> None:

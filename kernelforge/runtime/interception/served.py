@@ -9,7 +9,8 @@ import torch
 from tilelang import tvm
 from tilelang.engine.param import KernelParam
 
-from kernelforge.frontend.traced import Traced, rewriting_callback
+from kernelforge.frontend import callback
+from kernelforge.frontend.traced import Traced
 from kernelforge.runtime.interception.calls import Entry, default_device, make_call
 from kernelforge.runtime.interception.catalogue import Catalogue, NotBuiltError
 from kernelforge.runtime.native import PDL, PROGRAM, pinned
@@ -24,6 +25,12 @@ _INHERITED = (
 class ServedKernel(tilelang.JITKernel):  # type: ignore[misc]
     """It has no `__init__`, which Python would call again on what a program's own `JITKernel(...)` returns."""
 
+    prim_func: Any
+    update_tuner_result: Callable[..., Any]
+    _traced: Traced
+    _catalogue: Catalogue
+    _callback: Any
+
     @staticmethod
     def of(traced: Traced, catalogue: Catalogue, instead: Callable[[str], Any]) -> "ServedKernel":
         """`instead` takes the reason that the release cannot serve a call, and gives TileLang's kernel or raises."""
@@ -33,7 +40,7 @@ class ServedKernel(tilelang.JITKernel):  # type: ignore[misc]
             traced.pass_configs,
             traced.compile_flags,
         )
-        self._traced, self._catalogue, self._callback = traced, catalogue, rewriting_callback()
+        self._traced, self._catalogue, self._callback = traced, catalogue, callback.registered()
         name = str(traced.function.attrs["global_symbol"])
         self.torch_function = make_call(name, traced.interface, self._entry, functools.cache(instead))
         return self

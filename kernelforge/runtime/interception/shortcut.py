@@ -1,7 +1,7 @@
 """A short way from a call of a `tilelang.jit` function to its kernel.
 
 For a function that takes tensors, TileLang binds and sorts all the arguments at every call, which takes longer than the
-launch. Here that is done once for each way of passing them. The kernel then follows from the same values as in TileLang.
+launch. Here that is done once for each way of passing them. The kernel follows from the same values as in TileLang.
 """
 
 import functools

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kernelforge.errors import FallbackWarning, KernelMissError, printable
+from kernelforge.frontend import callback
 from kernelforge.frontend.recording import Recorder
-from kernelforge.frontend.traced import Traced, rewriting_callback
+from kernelforge.frontend.traced import Traced
 from kernelforge.runtime.interception.catalogue import Catalogue
 from kernelforge.runtime.interception.served import ServedKernel
 from kernelforge.runtime.kernels import Kernels
@@ -86,10 +87,10 @@ class Supplier:
     def record(self, request: Request, listing: Listing, kernel: Any = None) -> None:
         """With TileLang's own kernel, it also keeps what a callback has made of the CUDA."""
         if self._recorder:
-            rewritten = {}
-            if kernel is not None and kernel.target.kind.name == "cuda" and rewriting_callback():
-                rewritten[str(kernel.target.attrs["arch"])] = kernel.get_kernel_source()
-            self._recorder.add(listing, request.traced.saved(rewritten))
+            traced, rewritten = request.traced, {}
+            if kernel is not None and kernel.target.kind.name == "cuda":
+                rewritten = callback.rewriting(traced.bare, traced.pass_configs, str(kernel.target.attrs["arch"]))
+            self._recorder.add(listing, traced.saved(rewritten), knows_rewriting=kernel is not None)
 
 
 def from_jit(request: Request) -> Any:
