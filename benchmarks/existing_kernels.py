@@ -56,7 +56,17 @@ def mixed_norm(
 def mixed_norm_tensors(tokens: int, splits: int) -> list[torch.Tensor]:
     shapes = [(splits, tokens, MIXES), (splits, tokens), (1,), (MIXES,), (tokens, HIDDEN), (HIDDEN,)]
     tensors = [torch.randn(shape, device="cuda") for shape in (*shapes, (tokens, MIXES), (tokens, HIDDEN))]
-    return [tensor.bfloat16() if tensor.shape[-1] == HIDDEN else tensor for tensor in tensors]
+    return [tensor.bfloat16() if place in (4, 5, 7) else tensor for place, tensor in enumerate(tensors)]
+
+
+@tilelang.jit
+def halved(x: Any, y: Any) -> None:
+    tokens = T.dynamic("tokens")
+    x: T.Tensor[[tokens, HIDDEN], T.bfloat16]
+    y: T.Tensor[[tokens, HIDDEN], T.bfloat16]
+    with T.Kernel(tokens, HIDDEN // 1024, threads=128) as (token, part):
+        for at in T.Parallel(1024):
+            y[token, part * 1024 + at] = x[token, part * 1024 + at] * 0.5
 
 
 @tilelang.jit(out_idx=[2])

@@ -1,6 +1,8 @@
 """Existing kernels under `kernelforge run` and as `jit` entries, beside TileLang's JIT.
 
 Usage: python -m benchmarks.interception [calls] [first] [build]
+
+`build` needs no GPU. It times both executors of par_compile, or those that the variable EXECUTORS names.
 """
 
 import contextlib
@@ -27,8 +29,11 @@ from kernelforge.tuner.timing import Stopwatch
 CONSTANTS = {"hidden": 4096, "count": 24, "eps": 1e-6, "gain": 2.0, "offset": 1.0, "floor": 0.0}
 ROUNDS, PROCESSES, FIRST_CALLS = 101, 3, 6
 #: The variants to build: of the short kernel, and of a product through TMA.
-SPLITS, WIDTHS = range(1, 65), range(512, 512 + 32 * 128, 128)
+SPLITS, WIDTHS = range(1, 129), range(512, 512 + 64 * 128, 128)
 KERNELS = Path(__file__).with_name("existing_kernels.py")
+RIVALS = "TileLang's JIT", "under run", "as an op"
+#: Each function, with what it takes after the tensors.
+Rivals = dict[str, tuple[Callable[..., Any], list[Any]]]
 
 
 def fresh_kernels() -> Any:
@@ -47,49 +52,58 @@ def in_child(*arguments: object, **variables: object) -> list[float]:
     return [float(word) for word in printed.splitlines()[-1].split()]
 
 
-def tuned_entry() -> Callable[..., Any]:
+def tuned_entries() -> kernelforge.Kernels:
     folder, arguments = scratch(), ", ".join(f"{name}: {value}" for name, value in CONSTANTS.items())
-    entry = f"jit: '{KERNELS}:mixed_norm', args: {{{arguments}, splits: [4, 16]}}"
-    (folder / "spec.yaml").write_text(f"kernels: {{{entry}, dynamic: {{tokens: 1..4096}}, tune_at: {{tokens: 16}}}}")
+    sizes = "dynamic: {tokens: 1..4096}, tune_at: {tokens: 16}"
+    norm = f"jit: '{KERNELS}:mixed_norm', args: {{{arguments}, splits: [4, 16]}}"
+    (folder / "spec.yaml").write_text(f"kernels: [{{{norm}, {sizes}}}, {{jit: '{KERNELS}:halved', {sizes}}}]")
     print(run_kernelforge("tune", folder / "spec.yaml", "--cache", folder).partition("Built")[0].strip())
-    return kernelforge.load(folder).mixed_norm
+    return kernelforge.load(folder)
+
+
+def time_chains(title: str, rivals: Rivals, links: list[list[torch.Tensor]]) -> None:
+    """The calls take turns with the two lists of tensors, so that each reads what the one before it wrote."""
+
+    def link(call: Callable[..., Any], rest: list[Any], index: int) -> Any:
+        return call(*links[index % 2], *rest)
+
+    chains = {name: functools.partial(link, *rival) for name, rival in rivals.items()}
+    stopwatch = Stopwatch(links[0][-1].device, 2 * links[0][-1].nbytes)
+    report(f"GPU µs a call in a chain, {title}", stopwatch.measure(chains, ROUNDS))
 
 
 def compare_calls() -> None:
-    op, jit = tuned_entry(), fresh_kernels()
+    cache, seen = scratch(), scratch() / "seen"
+    in_child("record", seen, "each")
+    run_kernelforge("build", seen, "--cache", cache)
+    ops, jit, constants = tuned_entries(), fresh_kernels(), [*CONSTANTS.values(), 16, 256]
     # TileLang's own way in, which interception would shorten.
-    jit_norm = functools.partial(type(jit.mixed_norm).__call__, jit.mixed_norm)
-    constants, cache, seen = [*CONSTANTS.values(), 16, 256], scratch(), scratch() / "seen"
+    jit_norm, jit_halved = (functools.partial(type(each).__call__, each) for each in (jit.mixed_norm, jit.halved))
     tensors, a, b = jit.mixed_norm_tensors(16, 16), *torch.randn(2, 4096, 4096, device="cuda").bfloat16()
+    jit_halved(a, torch.empty_like(a))
     jit_norm(*tensors, *constants)
     jit_product, wanted = jit.matmul(4096, 4096), [each.clone() for each in tensors]
-    in_child("record", seen, "both")
-    run_kernelforge("build", seen, "--cache", cache)
     kernelforge.intercept(cache)
     served = fresh_kernels()
-    rivals = {
-        "TileLang's JIT": (jit_norm, constants),
-        "under run": (served.mixed_norm, constants),
-        "as an op": (op, []),
+    norms = dict(
+        zip(RIVALS, [(jit_norm, constants), (served.mixed_norm, constants), (ops.mixed_norm, [])], strict=True)
+    )
+    halves: Rivals = {
+        name: (call, []) for name, call in zip(RIVALS, [jit_halved, served.halved, ops.halved], strict=True)
     }
-    for function, rest in rivals.values():
+    for name, (norm, rest) in norms.items():
         tensors[-1].zero_()
-        function(*tensors, *rest)
-        torch.testing.assert_close(tensors, wanted, atol=0, rtol=0)
+        norm(*tensors, *rest)
+        halves[name][0](a, half := torch.empty_like(a))
+        torch.testing.assert_close([*tensors, half], [*wanted, a / 2], atol=0, rtol=0)
 
-    samples = {name: host_sample(call, [*tensors, *rest], {}, CALLS, a.device) for name, (call, rest) in rivals.items()}
+    samples = {name: host_sample(call, [*tensors, *rest], {}, CALLS, a.device) for name, (call, rest) in norms.items()}
     report("Host µs a call, eight tensors", medians(samples, ROUNDS))
-    for tokens in (16, 4096):
-        # Each call reads what the one before it wrote.
-        *weights, x, weight, mixes, y = jit.mixed_norm_tensors(tokens, 16)
-        links = [[*weights, x, weight.zero_(), mixes, y], [*weights, y, weight, mixes, x]]
-        stopwatch = Stopwatch(a.device, 2 * x.nbytes)
-        chains = {
-            name: functools.partial(lambda call, rest, links, index: call(*links[index % 2], *rest), call, rest, links)
-            for name, (call, rest) in rivals.items()
-        }
-        report(f"GPU µs a call in a chain, {tokens} tokens", stopwatch.measure(chains, ROUNDS))
-    products = {"TileLang's JIT": jit_product, "under run": served.matmul(4096, 4096)}
+    for tokens in (1, 16, 4096):
+        *sums, x, weight, mixes, y = jit.mixed_norm_tensors(tokens, 16)
+        time_chains(f"halved, {tokens} tokens", halves, [[x, y], [y, x]])
+        time_chains(f"mixed_norm, {tokens} tokens", norms, [[*sums, x, weight, mixes, y], [*sums, y, weight, mixes, x]])
+    products = dict(zip(RIVALS, [jit_product, served.matmul(4096, 4096)], strict=False))
     torch.testing.assert_close(*(product(a, b) for product in products.values()), atol=0, rtol=0)
     calls = {name: functools.partial(lambda product, _: product(a, b), product) for name, product in products.items()}
     report("GPU µs a 4096³ product", Stopwatch(a.device, 3 * a.nbytes).measure(calls, ROUNDS))
@@ -101,10 +115,11 @@ def report(title: str, times: dict[str, float]) -> None:
         print(f"  {name:40}{taken:9.2f}  {taken / next(iter(times.values())):.3f}x")
 
 
-def ask_for_both() -> list[float]:
+def ask_for_each() -> list[float]:
     kernels = fresh_kernels()
     kernels.mixed_norm.compile(**CONSTANTS)
     kernels.matmul(4096, 4096)
+    kernels.halved.compile()
     return [0]
 
 
@@ -150,12 +165,16 @@ def miss_all() -> list[float]:
 
 
 def time_par_compile() -> list[float]:
-    """Tracing is left out, as it is from a recording's build. Each function's variants start at once."""
+    """It leaves out tracing and even TileLang's import, which a build pays for. All variants start at once."""
 
     import tilelang
 
     def compile_all(function: Any, programs: list[Any]) -> None:
-        options = {"out_idx": function.out_idx, "pass_configs": function.pass_configs}
+        options = {
+            "out_idx": function.out_idx,
+            "pass_configs": function.pass_configs,
+            "target": {"kind": "cuda", "arch": "sm_90a"},
+        }
         tilelang.par_compile(programs, **options, executor=os.environ["EXECUTOR"])
 
     traced = [(function, [function.get_tir(**config) for config in configs]) for function, configs in variants()]
@@ -172,15 +191,15 @@ def compare_builds() -> None:
         f"TileLang's par_compile, {executor}": in_child("par_compile", EXECUTOR=executor, TILELANG_CACHE_DIR=scratch())[
             0
         ]
-        for executor in ("thread", "process")
+        for executor in os.environ.get("EXECUTORS", "thread process").split()
     }
     began = time.perf_counter()
-    run_kernelforge("build", seen, "--cache", scratch())
+    run_kernelforge("build", seen, "--target", "sm_90a", "--cache", scratch())
     times = dict(sorted(times.items(), key=lambda item: item[1])) | {"kernelforge build": time.perf_counter() - began}
     report(f"Seconds to compile {len(SPLITS) + len(WIDTHS)} kernels on {len(os.sched_getaffinity(0))} cores", times)
 
 
-STEPS = {"both": ask_for_both, "first_calls": time_first_calls, "miss_all": miss_all, "par_compile": time_par_compile}
+STEPS = {"each": ask_for_each, "first_calls": time_first_calls, "miss_all": miss_all, "par_compile": time_par_compile}
 PARTS = {"calls": compare_calls, "first": compare_first_calls, "build": compare_builds}
 
 if __name__ == "__main__":

@@ -71,32 +71,39 @@ class Compiler:
         alike: dict[Setting, list[int]] = {}
         for place, each in enumerate(lowered):
             alike.setdefault(each.setting, []).append(place)
-        binary, entries, pending = b"", [each.entry for each in lowered], list(alike.values())
+        binary, entries = b"", [each.entry for each in lowered]
+        pending = [(places, self._image([lowered[place] for place in places])) for places in alike.values()]
         while pending:
-            places = pending.pop(0)
+            places, wait = pending.pop(0)
             try:
-                image = self._image([lowered[place] for place in places])
+                image = wait()
             except KernelError as error:
                 if len(places) == 1 or not re.search(_DEFINED_TWICE, error.reason):
                     raise
-                pending += [[place] for place in places]
+                pending += [([place], self._image([lowered[place]])) for place in places]
                 continue
             for place in places:
                 entries[place] = {**entries[place], "image": [len(binary), len(binary) + len(image)]}
             binary += image
         return Object(binary, entries)
 
-    def _image(self, lowered: Sequence[Lowered]) -> bytes:
+    def _image(self, lowered: Sequence[Lowered]) -> Callable[[], bytes]:
         kernels, target = [each.kernel for each in lowered], lowered[0].kernel.target
         # Each kernel's source is named after it, so that the compiler's log says which one is at fault.
         names = [re.sub(r'["\\]', "'", printable(str(kernel))) for kernel in kernels]
         text = "".join(f'#line 1 "{name}"\n{each.source}\n' for name, each in zip(names, lowered, strict=True))
         versions, setting = toolchain.compile_versions(target), lowered[0].setting
-        try:
-            return self._step("compile", tasks.compile_source, versions, target, setting.head + text, setting)()
-        except KernelError as error:
-            at_fault = [kernel for kernel in kernels if str(kernel) in error.reason] or kernels
-            raise KernelError(f"compile {', '.join(map(str, at_fault))}", error.reason) from None
+        compiled = self._step("compile", tasks.compile_source, versions, target, setting.head + text, setting)
+
+        def wait() -> bytes:
+            try:
+                image: bytes = compiled()
+            except KernelError as error:
+                at_fault = [kernel for kernel in kernels if str(kernel) in error.reason] or kernels
+                raise KernelError(f"compile {', '.join(map(str, at_fault))}", error.reason) from None
+            return image
+
+        return wait
 
     def _step(self, doing: str, task: Callable[..., Result], *arguments: object) -> Callable[[], Result]:
         future: Future[Result] = self._pool.submit(tasks.in_time, MOST_SECONDS, self._niceness, task, *arguments)

@@ -14,7 +14,7 @@ from kernelforge.compiler import toolchain
 from kernelforge.compiler.digest import digest
 from kernelforge.compiler.link import host_units, link_objects, link_parts
 from kernelforge.compiler.lowered import Label, Lowered
-from kernelforge.compiler.objects import saved_parts
+from kernelforge.compiler.objects import GROUP_SIZE, saved_parts
 from kernelforge.errors import BuildError, KernelError, printable
 from kernelforge.frontend.recording import Entry, Recording
 from kernelforge.progress import Progress
@@ -26,8 +26,6 @@ from kernelforge.targets import Target
 
 if TYPE_CHECKING:
     from kernelforge.compiler.compiling import Compiler
-
-GROUP_SIZE = 8
 
 
 class Group(NamedTuple):

@@ -41,12 +41,11 @@ def shifted(x, y, amount: float, cols: int = 8):
 
 @case
 def a_run_time_size_and_one_tensor_for_two_parameters(device):
-    x, y, empty = whole(device, 5, 8), whole(device, 3, 8), whole(device, 0, 8)
+    x, y = whole(device, 5, 8), whole(device, 3, 8)
     want = [x + 2, y + 4, []]
     shifted(x, x, 2.0)
     shifted(y, y, 2.0)
-    shifted(y=y, x=torch.nn.Parameter(y), amount=2.0)
-    return [x, y, shifted(empty, empty, 2.0)], want
+    return [x, y, shifted(y=y, x=torch.nn.Parameter(y), amount=2.0)], want
 
 
 @tilelang.jit

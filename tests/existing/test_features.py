@@ -99,6 +99,10 @@ def test_the_stride_of_an_axis_of_one_element_does_not_count(served):
     assert torch.equal(y, x + 2)
 
 
+def test_no_rows_is_no_work(served):
+    assert served.shifted(torch.ones(0, 8), torch.ones(8, 0).T, 2.0) == []
+
+
 def test_a_remembered_call_never_takes_the_kernel_of_other_values(served):
     x = features.whole("cpu", 4, 6)
     for _ in range(2):

@@ -8,6 +8,7 @@ import torch
 
 import kernelforge
 from kernelforge.runtime.interception import record_all
+from tests.existing.features import product, whole
 from tests.existing.helpers import fresh, missing, write
 from tests.helpers import build, cli_json, edit
 
@@ -173,7 +174,6 @@ def test_lowering_a_function_does_not_make_it_another_program():
     from kernelforge.compiler.lower import run_tilelang
     from kernelforge.frontend.traced import Traced
     from kernelforge.targets import TARGETS
-    from tests.existing.features import product
 
     function = product(64, 64, 64, "float16")
     digest = Traced(function, 2, None, None).digest
@@ -184,8 +184,6 @@ def test_lowering_a_function_does_not_make_it_another_program():
 @pytest.mark.gpu
 def test_the_winner_of_real_trials_is_served(tmp_path, cache, monkeypatch):
     import tilelang
-
-    from tests.existing.features import product, whole
 
     def run():
         @tilelang.autotune(configs=[{"depth": 128}, {"depth": 256}], warmup=1, rep=1)

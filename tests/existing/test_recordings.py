@@ -114,12 +114,12 @@ def test_two_merge_by_copying_and_a_kernel_that_cannot_be_built_costs_only_itsel
 
 @pytest.mark.slow
 def test_equal_recordings_give_equal_bytes_and_a_new_kernel_recompiles_only_its_group(tmp_path):
-    first, second = add_to(tmp_path / "a" / "seen", *range(20)), tmp_path / "b" / "seen"
+    first, second = add_to(tmp_path / "a" / "seen", *range(40)), tmp_path / "b" / "seen"
     shutil.copytree(first, second)
     build(tmp_path / "one", first)
     cli("build", second, "--target", "cpu", "-j", 1, "--cache", tmp_path / "two")
     assert contents(tmp_path / "one") == contents(tmp_path / "two")
-    assert 1 <= build(tmp_path / "one", add_to(first, 0.5))["compiled"] <= 9
+    assert 1 <= build(tmp_path / "one", add_to(first, 0.5))["compiled"] <= 17
 
 
 def cut_short(path):

@@ -21,7 +21,7 @@ class NotBuiltError(Exception):
 
 
 def _failure(library: Library, listing: Listing) -> str:
-    return f"it did not build for {library.target}: {printable(listing.failure.splitlines()[0])}"
+    return f"it did not build for {library.target}: {printable(' '.join(listing.failure.splitlines()[:2]))}"
 
 
 class Catalogue:
