@@ -99,7 +99,7 @@ def test_doctor_says_what_it_found_and_what_does_not_fit(seeded, cache, monkeypa
         assert cli("doctor", "--cache", seeded).stdout.endswith("can serve this cache, but not build in it\n")
     build(seeded, add_spec(seeded, 100), target="sm_90a")
     assert "for cpu, sm_90a" in doctor(seeded, Gpu("H100", (9, 0)), (13, 0), 0)["found"]["release"]
-    monkeypatch.setattr(toolchain, "TILELANG", "0.1.12")
+    monkeypatch.setattr("kernelforge.compiler.diagnosis.TILELANG", "0.1.12")
     assert cli("doctor", "--cache", cache).stdout.endswith("this machine can serve, but not build\n")
     assert (
         "built for cpu, sm_90a, but the A100 is sm_80" in doctor(seeded, Gpu("A100", (8, 0)), (13, 0), 1)["problems"][0]

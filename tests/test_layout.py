@@ -23,7 +23,7 @@ LAYERS = [
     "store",
     "signature",
 ]
-#: On a miss, the runtime reads an op's declaration and reference.
+#: The runtime reads an op's declaration and reference on a miss, and programs when it intercepts.
 EXCEPTIONS = {("runtime", "frontend")}
 #: These gather what is below them.
 ENTRY_POINTS = {"kernelforge", "kernelforge.__main__"}

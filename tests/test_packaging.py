@@ -5,7 +5,7 @@ import zipfile
 
 import pytest
 
-from kernelforge.compiler import toolchain
+from kernelforge.tilelang_versions import OLDEST_TILELANG, TILELANG
 from tests.helpers import OPS, ROOT, environment, python
 
 
@@ -17,7 +17,7 @@ def hatchling(kind, source, destination):
 @pytest.mark.slow
 def test_libraries_run_under_the_oldest_tvm_ffi_allowed(cache_for, tmp_path):
     project = (ROOT / "pyproject.toml").read_text()
-    assert f'"tilelang>={toolchain.OLDEST_TILELANG},<={toolchain.TILELANG}"' in project
+    assert f'"tilelang>={OLDEST_TILELANG},<={TILELANG}"' in project
     # No upper bound either: each server pins its own.
     (oldest,) = re.findall(r'"apache-tvm-ffi>=([0-9.]+)"', project)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path]

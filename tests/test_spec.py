@@ -181,6 +181,6 @@ def test_specs_are_found_by_file_folder_or_built_in_name(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("page", "variants"), [("README.md", 1), ("docs/specs.md", 14)])
 def test_the_documented_specs_are_valid(tmp_path, page, variants):
-    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (example,) = re.findall(r"```yaml\n([^`]*op: [^`]*)```", (ROOT / page).read_text())
     (tmp_path / "model.yaml").write_text(example)
     assert len(read_spec(tmp_path / "model.yaml").requests) == variants

@@ -18,6 +18,7 @@ from kernelforge.store.cache import Cache
 from kernelforge.store.release import Library, Release
 from kernelforge.store.verify import publishing_problem, verify
 from kernelforge.targets import CPU, TARGETS, Target, best_target
+from kernelforge.tilelang_versions import OLDEST_TILELANG, TILELANG
 
 #: By module.
 _PACKAGES = {"torch": "torch", "tvm_ffi": "apache-tvm-ffi", "tilelang": "tilelang", "ray": "ray", "s3fs": "s3fs"}
@@ -50,11 +51,11 @@ def diagnose(cache: Cache) -> Diagnosis:
         problems.append(str(error))
 
     # A server may have another TileLang, for its own use.
-    if found["tilelang"] == toolchain.OLDEST_TILELANG:
-        found["can build"] = f"recordings and jit entries; the built-in ops need TileLang {toolchain.TILELANG}"
+    if found["tilelang"] == OLDEST_TILELANG:
+        found["can build"] = f"recordings and jit entries; the built-in ops need TileLang {TILELANG}"
         return Diagnosis(found, problems, "this machine can serve, but not build the built-in ops")
-    if found["tilelang"] != toolchain.TILELANG:
-        found["can build"] = f"nothing: that needs TileLang {toolchain.TILELANG}, from the `compiler` extra"
+    if found["tilelang"] != TILELANG:
+        found["can build"] = f"nothing: that needs TileLang {TILELANG}, from the `compiler` extra"
         return Diagnosis(found, problems, "this machine can serve, but not build")
 
     worked, failures = _try_building(_trial_targets(gpu, has_nvcc=bool(found["nvcc"])))

@@ -8,6 +8,7 @@ from kernelforge.compiler.digest import compiler_digest, digest
 from kernelforge.compiler.sources import sources_of
 from kernelforge.frontend.declaration import Kernel, Op, TracedOp
 from kernelforge.targets import Target
+from kernelforge.tilelang_versions import OLDEST_TILELANG, TILELANG
 
 # nvcc spends about a second on TileLang's headers in each translation unit, and a tenth of that on a kernel.
 GROUP_SIZE = 16
@@ -37,7 +38,7 @@ def traced_programs(op: Op, kernels: Iterable[Kernel]) -> list[object]:
 
 def saved_parts(target: Target) -> dict[str, str]:
     """What the keys of all saved programs have in common, by name."""
-    toolchain.require_tilelang(toolchain.OLDEST_TILELANG, "a recording or a jit entry")
+    toolchain.require_tilelang(OLDEST_TILELANG, "a recording or a jit entry")
     return _tool_parts(_LOWERING_SAVED, target)
 
 
@@ -54,7 +55,7 @@ def object_parts(op: Op, target: Target) -> dict[str, str]:
     signature = {"the op's signature": digest(op.signature)[:16]}
     if isinstance(op, TracedOp):
         return signature | saved_parts(target)
-    toolchain.require_tilelang(toolchain.OLDEST_TILELANG if op.plugin else toolchain.TILELANG, op.name)
+    toolchain.require_tilelang(OLDEST_TILELANG if op.plugin else TILELANG, op.name)
     sources = sources_of(op)
     torch = {"torch": toolchain.package_version("torch", "torch")} if sources.imports_torch else {}
     return {**sources.parts, **torch, **signature, **_tool_parts(_LOWERING, target)}

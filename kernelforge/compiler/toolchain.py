@@ -18,9 +18,8 @@ from typing import NamedTuple
 
 from kernelforge.errors import BuildError, KernelError, OutOfHostMemoryError, quote
 from kernelforge.targets import Target
+from kernelforge.tilelang_versions import refusal
 
-#: The version that the built-in ops need, and the oldest that builds anything else.
-TILELANG, OLDEST_TILELANG = "0.1.16", "0.1.12"
 _INSTALL = "install it with `pip install 'kernelforge-aot[compiler]'`"
 # No -lineinfo: it embeds a temporary path, and makes cubins four times the size.
 NVCC_FLAGS = ("--cubin", "-O3", "-std=c++20", "-w")
@@ -50,10 +49,8 @@ def package_version(module: str, distribution: str) -> str:
 
 
 def require_tilelang(least: str, subject: str) -> None:
-    """A later version is tried."""
-    found = package_version("tilelang", "tilelang")
-    if [*map(int, re.findall(r"\d+", found)[:3])] < [*map(int, least.split("."))]:
-        raise BuildError(f"building {subject} needs TileLang {least}, and this is {found}")
+    if problem := refusal(f"building {subject}", package_version("tilelang", "tilelang"), least):
+        raise BuildError(problem)
 
 
 def nvcc() -> str:

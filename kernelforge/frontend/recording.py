@@ -13,6 +13,7 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -148,8 +149,8 @@ class Recorder:
             raise CacheError(f"cannot record in {printable(str(folder))}: it is not writable")
         self._tilelang = next((_read_entry(path).tilelang for path in _index_files(folder)[:1]), None)
 
-    def add(self, listing: Listing, saved: SavedProgram, *, knows_rewriting: bool) -> None:
-        """An entry that is there is kept, unless a callback is now known to rewrite its program otherwise."""
+    def add(self, listing: Listing, saved: SavedProgram, *, knows_rewriting: bool) -> bool:
+        """Returns whether it was new. One that is there is kept, unless a callback now rewrites it otherwise."""
         if self._tilelang not in (None, saved.tilelang):
             found = f"it is of TileLang {self._tilelang}, and this is {saved.tilelang}"
             raise _bad(self.folder, f"{found}; record into another folder")
@@ -157,13 +158,15 @@ class Recorder:
         won = f"-{listing.winner['call']}" if listing.winner else ""
         path, rewriting = self.folder / "index" / f"{name}-{saved.digest}{won}.json", _short_digest(saved.rewritten)
         if self._holds(path, rewriting if knows_rewriting else None):
-            return
+            return False
         data = gzip.compress(files.encode(saved.to_json()), 6, mtime=0)
         program_file = f"{saved.digest}-{files.checksum(data)[:16]}.gz"
         files.write(self.folder / "programs" / program_file, data)
         setting = _short_digest([saved.headers.flags, saved.headers.files])
         stated = dict(zip(Entry._fields[2:], (saved.tilelang, program_file, setting, rewriting), strict=True))
         files.write(path, json.dumps({**listing.to_json(), **stated}, indent=1).encode() + b"\n")
+        self._tilelang = saved.tilelang
+        return True
 
     @staticmethod
     def _holds(path: Path, rewriting: str | None) -> bool:
@@ -173,3 +176,10 @@ class Recorder:
             return bool(entry.read_bytes()) and rewriting in (None, entry.rewriting)
         except SpecError:
             return False
+
+
+def merge_recordings(sources: Iterable[Path], into: Path) -> tuple[int, int]:
+    """Returns how many entries they have, and how many of those were new."""
+    entries, recorder = [entry for source in sources for entry in read_recording(source).entries], Recorder(into)
+    added = [recorder.add(entry.listing, entry.program(), knows_rewriting=False) for entry in entries]
+    return len(added), sum(added)

@@ -1,5 +1,6 @@
 """From a spec's `jit` entries to ops and requests."""
 
+import importlib
 import itertools
 import math
 import re
@@ -16,6 +17,7 @@ from kernelforge.signature.literals import Literal, to_text
 from kernelforge.spec.nodes import Node
 from kernelforge.spec.requests import Request, tuning_points
 from kernelforge.spec.sizes import read_size, read_span
+from kernelforge.tilelang_versions import refusal
 
 KEYS = ("name", "jit", "args", "dynamic", "tune", "tune_at", "strategies", "reference", "inputs")
 #: Each is traced whenever the spec is read.
@@ -155,6 +157,8 @@ def read_jit_entries(nodes: Sequence[Node], folder: Path) -> Iterator[tuple[Node
         by_name.setdefault(read.entry.name, []).append(read)
     for entry, alike in [(_merged(alike), alike) for alike in by_name.values()]:
         try:
+            if problem := refusal("a jit entry", importlib.import_module("tilelang").__version__):
+                raise SpecError(problem)
             from kernelforge.frontend.jit.op import load_entry
 
             op = load_entry(entry)

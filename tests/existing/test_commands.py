@@ -8,9 +8,9 @@ import sys
 
 import pytest
 
-from kernelforge.compiler import toolchain
+from kernelforge.tilelang_versions import OLDEST_TILELANG, TILELANG
 from tests.existing.helpers import command, write
-from tests.helpers import add_spec, build, cli, environment, python
+from tests.helpers import ROOT, add_spec, build, cli, environment, python
 
 PROGRAM = """
 import multiprocessing
@@ -59,24 +59,21 @@ def test_a_miss_is_recorded_then_built_with_the_source_gone_and_served(tmp_path,
     assert command("run", "--cache", cache, "--", sys.executable, script, **bare(tmp_path)).stdout == SERVED
 
 
-@pytest.fixture(params=[toolchain.OLDEST_TILELANG, toolchain.TILELANG])
-def version(request, tmp_path):
-    """The variables that give a process that TileLang."""
-    variables = {}
-    if request.param != toolchain.TILELANG:
-        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path / "site"]
-        subprocess.run([*pip, f"tilelang=={request.param}", "apache-tvm-ffi==0.1.11"], check=True, capture_output=True)
-        variables = {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{environment()['PYTHONPATH']}"}
-    assert (
-        python("from importlib.metadata import version; print(version('tilelang'))", **variables).strip()
-        == request.param
-    )
-    yield variables
-    shutil.rmtree(tmp_path / "site", ignore_errors=True)
+@pytest.fixture(scope="module")
+def oldest(tmp_path_factory):
+    """The variables that give a process the oldest TileLang."""
+    site = tmp_path_factory.mktemp("site")
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site]
+    subprocess.run([*pip, f"tilelang=={OLDEST_TILELANG}", "apache-tvm-ffi==0.1.11"], check=True, capture_output=True)
+    yield {"PYTHONPATH": f"{site}{os.pathsep}{environment()['PYTHONPATH']}"}
+    shutil.rmtree(site)
 
 
 @pytest.mark.slow
-def test_both_ways_work_with_each_tested_tilelang(version, tmp_path, cache):
+@pytest.mark.parametrize("number", [OLDEST_TILELANG, TILELANG])
+def test_both_ways_work_with_each_tested_tilelang(number, request, tmp_path, cache):
+    version = request.getfixturevalue("oldest") if number == OLDEST_TILELANG else {}
+    assert python("from importlib.metadata import version; print(version('tilelang'))", **version) == f"{number}\n"
     script, seen = write(tmp_path / "serve.py", PROGRAM), tmp_path / "seen"
     program = "--", sys.executable, script, "--in-a-child"
     # The second run takes its kernel from TileLang's own cache.
@@ -102,18 +99,10 @@ def test_both_ways_work_with_each_tested_tilelang(version, tmp_path, cache):
 
 
 @pytest.mark.slow
-def test_the_features_are_served_under_the_oldest_tilelang_too(tmp_path):
-    site = tmp_path / "site"
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site]
-    subprocess.run(
-        [*pip, f"tilelang=={toolchain.OLDEST_TILELANG}", "apache-tvm-ffi==0.1.11"], check=True, capture_output=True
-    )
-    variables = environment(PYTHONPATH=f"{site}{os.pathsep}{environment()['PYTHONPATH']}")
-    tests = [f"tests/existing/test_{name}.py" for name in ("features", "misses", "jit_entries")]
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", *tests], env=variables, capture_output=True, text=True
-    )
-    shutil.rmtree(site)
+def test_the_features_are_served_under_the_oldest_tilelang_too(oldest):
+    tests = [ROOT / "tests" / "existing" / f"test_{name}.py" for name in ("features", "misses", "jit_entries")]
+    words = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", *tests]
+    done = subprocess.run(words, env=environment(**oldest), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-5000:]
 
 

@@ -1,5 +1,7 @@
 """Each kernel of features.py is recorded, built and served."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -116,6 +118,13 @@ def test_a_remembered_call_never_takes_the_kernel_of_other_values(served):
         served.shifted(y, y, 3.0)
 
 
+def test_a_compiled_function_may_call_a_served_kernel(served):
+    torch.compiler.reset()
+    compiled, x = torch.compile(lambda x: served.row_sums(x + 1) * 2, backend="aot_eager"), torch.ones(4, 6)
+    served.row_sums(x)
+    assert [compiled(x).tolist(), compiled(2 * x).tolist()] == [[24] * 4, [36] * 4]
+
+
 def test_a_served_kernel_has_the_documented_parts_and_names_any_other(served):
     import tilelang
 
@@ -129,5 +138,6 @@ def test_a_served_kernel_has_the_documented_parts_and_names_any_other(served):
         with pytest.raises(AttributeError, match=f"a kernel that kernelforge serves has no {name}"):
             getattr(kernel, name)
     function = served.row_sums.get_tir(torch.ones(4, 6))
-    others = [tilelang.JITKernel(function), *tilelang.par_compile([function], executor="process")]
+    in_processes = {"executor": "process"} if "executor" in inspect.signature(tilelang.par_compile).parameters else {}
+    others = [tilelang.JITKernel(function), *tilelang.par_compile([function], **in_processes)]
     assert [type(each) for each in others] == [type(kernel)] * 2

@@ -1,6 +1,7 @@
 """A spec's `jit` entries: reading them, and calling, tuning and checking their ops."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import kernelforge
 from tests.existing.helpers import FEATURES, fresh, write
-from tests.helpers import build, cli, cli_json, edit, python, write_spec
+from tests.helpers import ROOT, build, cli, cli_json, edit, python, write_spec
 
 SOURCE = """
 FACTOR = 2
@@ -330,6 +331,22 @@ def test_a_bad_entry_is_refused_with_its_line_and_the_cause(tmp_path, entry):
 def test_entries_of_one_name_must_be_of_one_function(tmp_path):
     spec = spec_of(tmp_path, ENTRIES[1], "name: affine, jit: 'functions.py:picked'")
     assert f"{spec}:3: another entry is named affine" in cli("check", spec, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("page", "module", "variants"), [("README.md", "gemm.py", 2), ("docs/existing_kernels.md", "my_kernels/gemm.py", 4)]
+)
+def test_the_documented_entries_are_valid(tmp_path, page, module, variants):
+    source = """
+        from tests.existing.features import product
+
+        def matmul(M, N, K, block_M, dtype="float16", relu=False, block_N=64, num_stages=2):
+            return product(M, N, K, dtype)
+    """
+    write(tmp_path / module, source)
+    (example,) = re.findall(r"```yaml\n([^`]*jit: [^`]*)```", (ROOT / page).read_text())
+    (tmp_path / "spec.yaml").write_text(example)
+    assert cli_json("check", tmp_path / "spec.yaml")["specs"][0]["ops"] == {"matmul": variants}
 
 
 def test_the_schema_takes_these_entries(tmp_path):

@@ -1,6 +1,7 @@
 """What makes a kernel another one, and what a miss does."""
 
 import json
+import sys
 import warnings
 
 import pytest
@@ -10,7 +11,7 @@ import kernelforge
 from kernelforge.runtime.interception import record_all
 from tests.existing.features import product, whole
 from tests.existing.helpers import fresh, missing, write
-from tests.helpers import build, cli_json, edit
+from tests.helpers import build, cli, cli_json, edit, write_spec
 
 SOURCE = """
 import os
@@ -202,6 +203,20 @@ def test_the_winner_of_real_trials_is_served(tmp_path, cache, monkeypatch):
     assert build(cache, tmp_path / "seen", target="sm_90a")["compiled"] == 1
     kernelforge.intercept(cache)
     assert run() == ("ServedKernel", winner)
+
+
+def test_a_tilelang_that_is_too_old_is_refused_by_name(built, tmp_path, monkeypatch):
+    import tilelang
+
+    jit, module = sys.modules["tilelang.jit"], fresh(program(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(jit, "cached", jit.cached)
+        patch.setattr(tilelang, "__version__", "0.1.9")
+        kernelforge.intercept(built)
+        with pytest.raises(kernelforge.KernelMissError, match=r"needs TileLang 0\.1\.12, and this is 0\.1\.9"):
+            module.scaled(4)
+        spec = write_spec(tmp_path, "old", "jit: 'program.py:scaled', args: {n: 4}")
+        assert "a jit entry needs TileLang 0.1.12, and this is 0.1.9" in cli("check", spec, status=2).stderr
 
 
 def test_intercept_refuses_bad_arguments(tmp_path):

@@ -67,6 +67,12 @@ def test_check_ls_and_explain_know_it(seen, cache):
     assert "has no inputs and no configs" in cli("bench", seen, *where, status=1).stderr
 
 
+@pytest.mark.slow
+def test_tune_only_builds_it(seen, cache):
+    said = cli_json("tune", add_to(seen, 3.0), "--target", "cpu", "--cache", cache)
+    assert (said["points"], said["recordings"][0]["kernels"]) == ([], 3)
+
+
 def test_it_ships_beside_a_spec_and_can_be_dropped(seen, cache, tmp_path):
     build(cache, add_spec(cache, 100))
     cli("gc", "--keep", 1, "--min-age", 0, "--cache", cache)
@@ -93,7 +99,7 @@ def test_a_damaged_library_is_linked_again_from_its_recording(seen, cache):
     assert (build(cache, seen)["compiled"], serves_shift(cache, 1.0)) == (0, True)
 
 
-def test_two_merge_by_copying_and_a_kernel_that_cannot_be_built_costs_only_itself(seen, cache, tmp_path):
+def test_two_merge_and_a_kernel_that_cannot_be_built_costs_only_itself(seen, cache, tmp_path):
     source = """
         @T.prim_func
         def lost(x: T.Tensor((1,), "float32")):
@@ -103,7 +109,10 @@ def test_two_merge_by_copying_and_a_kernel_that_cannot_be_built_costs_only_itsel
     path, other = write(tmp_path / "lost.py", source), add_to(tmp_path / "other", 2.0, 4.0)
     with missing(other):
         (module := fresh(path)).tilelang.compile(module.lost)
-    shutil.copytree(other, seen, dirs_exist_ok=True)
+    copied = shutil.copytree(other, shutil.copytree(seen, tmp_path / "copied"), dirs_exist_ok=True)
+    assert "name that with --into" in cli("merge", other, status=2).stderr
+    assert cli_json("merge", other, "--into", seen) == {"read": 3, "taken": 2}
+    assert contents(seen / "index").keys() == contents(copied / "index").keys()
     result = cli("build", seen, "--target", "cpu", "--cache", cache, status=1)
     assert "recording seen on cpu: 3 kernels" in result.stdout
     assert all(part in result.stderr for part in ("1 recorded kernel did not build", ":lost()", "nowhere"))

@@ -8,7 +8,6 @@ import torch
 
 import kernelforge
 from kernelforge import CacheError, FallbackWarning
-from kernelforge.compiler import toolchain
 from tests.helpers import ROOT, add_entry, cli, cli_json, finish, serves, start, write_spec
 from tests.store.test_format1 import FIXTURE, RELEASE
 
@@ -66,7 +65,7 @@ def test_a_build_into_a_named_cache_compiles(cache, tmp_path):
 
 
 def test_doctor_still_shows_what_it_found(nowhere, monkeypatch):
-    monkeypatch.setattr(toolchain, "TILELANG", "0")
+    monkeypatch.setattr("kernelforge.compiler.diagnosis.TILELANG", "0")
     document = json.loads(cli("doctor", "--json", status=1).stdout)
     (problem,) = document["problems"]
     assert "--cache" in problem

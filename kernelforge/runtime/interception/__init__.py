@@ -1,14 +1,18 @@
 """Standing between a program and TileLang's JIT, to record its kernels or to serve them from a release."""
 
 import os
+import sys
+import warnings
 from pathlib import Path
-from typing import Literal
+from types import ModuleType
+from typing import Any, Literal
 
-from kernelforge.errors import ArgumentError
+from kernelforge.errors import ArgumentError, FallbackWarning, KernelMissError
 from kernelforge.runtime.interception.boot.kernelforge_on_import import after_tilelang
 from kernelforge.runtime.kernels import Kernels, load, path_argument
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import NO_RELEASE
+from kernelforge.tilelang_versions import refusal
 
 
 def intercept(
@@ -47,10 +51,27 @@ def _start(kernels: Kernels | None, folder: Path | None, *, falls_back: bool) ->
 
     recorder = Recorder(folder) if folder else None
 
-    def install(_: object) -> None:
+    def install(tilelang: ModuleType) -> None:
+        if problem := refusal("intercepting its kernels", tilelang.__version__):
+            _refuse_kernels(problem, warns=falls_back and kernels is not None)
+            return
         from kernelforge.runtime.interception import hooks
         from kernelforge.runtime.interception.supplier import Supplier
 
         hooks.install(Supplier(kernels, recorder, falls_back=falls_back))
 
     after_tilelang(install)
+
+
+def _refuse_kernels(problem: str, *, warns: bool) -> None:
+    """Only once one is asked for: a server may import a TileLang that it never uses."""
+    jit = vars(sys.modules["tilelang.jit"])
+    original = jit["cached"]
+
+    def cached(*args: Any, **kwargs: Any) -> Any:
+        if not warns:
+            raise KernelMissError(problem)
+        warnings.warn(f"{problem}, so TileLang compiles them", FallbackWarning, stacklevel=1)
+        return original(*args, **kwargs)
+
+    jit["cached"] = cached

@@ -24,8 +24,8 @@ class _Form(NamedTuple):
 
     constants: Function
     tensors: Function
-    #: By the constants: a function that reads the sizes which TileLang compiles in, and the kernel for each of those.
-    kernels: dict[object, tuple[Function | None, dict[object, Function]]]
+    #: By the constants: a function that reads the sizes which TileLang compiles in, and its own key for each of those.
+    keys: dict[object, tuple[Function | None, dict[object, object]]]
 
 
 def _size_reader(template: Any, names: Sequence[str]) -> Function | None:
@@ -45,14 +45,14 @@ def _learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None
     """After a call that TileLang has served."""
     key, tensors = function.func.parse_args(*args, **kwargs)
     names, values = [*list(function.signature.parameters)[: len(args)], *kwargs], (*args, *kwargs.values())
-    kernel, template = function._kernel_cache.get(key), function.func.p1_cache.get(key[0])
-    if kernel is None or template is None or len(names) != len(values) or not set(tensors) <= set(names):
+    template = function.func.p1_cache.get(key[0])
+    if template is None or len(names) != len(values) or not set(tensors) <= set(names):
         return
     constants = _picker([place for place, name in enumerate(names) if name not in tensors])
     form = _Form(constants, _picker([names.index(name) for name in tensors]), {})
     form = vars(function).setdefault("_kernelforge_forms", {}).setdefault((len(args), *kwargs), form)
-    read_sizes, kernels = form.kernels.setdefault(constants(values), (_size_reader(template, names), {}))
-    kernels[read_sizes and read_sizes(values)] = kernel.torch_function
+    read_sizes, keys = form.keys.setdefault(constants(values), (_size_reader(template, names), {}))
+    keys[read_sizes and read_sizes(values)] = key
 
 
 def in_front_of(original: Function) -> Function:
@@ -65,8 +65,8 @@ def in_front_of(original: Function) -> Function:
         try:
             constants, tensors, by_constants = self._kernelforge_forms[(len(args), *kwargs)]
             values = (*args, *kwargs.values()) if kwargs else args
-            read_sizes, kernels = by_constants[constants(values)]
-            kernel = kernels[read_sizes and read_sizes(values)]
+            read_sizes, keys = by_constants[constants(values)]
+            kernel = self._kernel_cache[keys[read_sizes and read_sizes(values)]].torch_function
         except (AttributeError, IndexError, KeyError, TypeError):
             pass
         else:
