@@ -126,8 +126,10 @@ class Traced:
         return read_interface(self.function, self.outputs)
 
     def saved(self, rewritten: Mapping[str, Sequence[str]]) -> SavedProgram:
-        ir = json.dumps(json.loads(tvm.ir.save_json(self.bare)), separators=(",", ":"))
-        version = tilelang.__version__
+        graph = json.loads(tvm.ir.save_json(self.bare))
+        for node in (node for node in graph["nodes"] if node["type"] == "ir.SourceName"):
+            node["data"] = os.path.basename(node["data"])
+        ir, version = json.dumps(graph, separators=(",", ":")), tilelang.__version__
         return SavedProgram(self.digest, version, ir, self.outputs, self.pass_configs, self._headers, dict(rewritten))
 
     def listing(self, maker: Any = None, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Listing:

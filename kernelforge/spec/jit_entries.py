@@ -105,8 +105,9 @@ def _read(node: Node, folder: Path) -> _Read:
         size: list(dict.fromkeys(read_span(item, size) for item in value.items(size)))
         for size, value in bounded.items()
     }
-    for twice in (each for each in [*args, *tune] if (each in args) + (each in tune) + (each in spans) > 1):
-        raise node.error(f"{twice} is under more than one of args, dynamic and tune")
+    named = [*args, *tune, *spans]
+    if twice := [each for each in named if named.count(each) > 1]:
+        raise node.error(f"{twice[0]} is under more than one of args, dynamic and tune")
     variants = tuple(tuple(sorted(zip(args, texts, strict=True))) for texts in itertools.product(*args.values()))
     helpers = (_place(fields.get(key), key) for key in ("reference", "inputs"))
     entry = JitEntry(name, place, str(folder), variants, tuple(spans), tuple(tune.items()) or None, *helpers)
@@ -135,9 +136,8 @@ def _requests(read: _Read, op: Op) -> Iterator[Request]:
     fields, names = read.fields, [dim.name for dim in op.dims]
     strategies = fields["strategies"].names(op.name, "strategy", op.strategies) if "strategies" in fields else ()
     wanted: dict[str, list[int]] = {name: [] for name in names if name not in read.spans}
-    for name, value in (
-        fields["tune_at"].fields(op.name, "dynamic size", read.spans).items() if "tune_at" in fields else ()
-    ):
+    tune_at = fields["tune_at"].fields(op.name, "dynamic size", read.spans) if "tune_at" in fields else {}
+    for name, value in tune_at.items():
         wanted[name] = sorted(
             {read_size(item, name, item.text(name, "an integer"), "an integer") for item in value.items(name)}
         )
@@ -150,7 +150,7 @@ def _requests(read: _Read, op: Op) -> Iterator[Request]:
 
 
 def read_jit_entries(nodes: Sequence[Node], folder: Path) -> Iterator[tuple[Node, Op, Iterator[Request]]]:
-    """This imports TileLang and runs the functions, but only once all the entries are known to be well formed."""
+    """This imports TileLang and runs the functions, once every entry's values have been read."""
     by_name: dict[str, list[_Read]] = {}
     for node in nodes:
         read = _read(node, folder)

@@ -71,14 +71,14 @@ def sizes_compiled_in_from_the_tensors(device):
 def a_closure_with_two_outputs_and_sizes_that_are_expressions(device):
     dtype = "int32"
 
-    @tilelang.jit(out_idx=[0, -1])
+    @tilelang.jit(out_idx=[1, -1])
     def make():
         n = T.dynamic("n")
 
         @T.prim_func
         def main(
-            lengths: T.Tensor((n,), dtype),
             starts: T.Tensor((n,), dtype),
+            lengths: T.Tensor((n,), dtype),
             ends: T.Tensor((n + 1,), dtype),
             copy: T.Tensor((n,), dtype),
         ):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kernelforge
-from tests.existing.helpers import FEATURES, fresh, write
+from tests.existing.helpers import FEATURES, command, fresh, write
 from tests.helpers import ROOT, build, cli, cli_json, edit, python, write_spec
 
 SOURCE = """
@@ -326,6 +326,14 @@ def test_a_bad_entry_is_refused_with_its_line_and_the_cause(tmp_path, entry):
     assert result.stdout == ""
     assert f"{spec}:2: " in result.stderr
     assert BAD_ENTRIES[entry].replace("{line}", str(line)) in result.stderr
+
+
+def test_two_folders_with_a_helper_of_one_name_are_refused(tmp_path):
+    for name in ("a", "b"):
+        write(tmp_path / name / "functions.py", f"import helper_of_both\n{SOURCE}")
+        (tmp_path / name / "helper_of_both.py").touch()
+    specs = [write_spec(tmp_path / name, name, f"name: {name}, jit: 'functions.py:picked'") for name in ("a", "b")]
+    assert "each have a module helper_of_both" in command("check", *specs, status=2).stderr
 
 
 def test_entries_of_one_name_must_be_of_one_function(tmp_path):

@@ -87,8 +87,8 @@ class JitFunction:
         arguments = {name: value_of(text) for name, text in variant}
         try:
             with running_users_code():
-                is_computed = callable(self._autotuned)
-                configs = list(self._autotuned(**arguments, **self._symbols) if is_computed else self._autotuned or ())  # type: ignore[misc]
+                stated = self._autotuned or ()
+                configs = list(stated(**arguments, **self._symbols) if callable(stated) else stated)
         except Exception as error:
             raise SpecError(f"the configs of its autotune fail: {describe(error)}; give `tune`") from None
         # As in TileLang, a value that is given is not tuned.

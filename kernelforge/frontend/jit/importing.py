@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import pkgutil
 import sys
 import sysconfig
 import threading
@@ -18,6 +19,8 @@ from kernelforge.errors import SpecError, printable, unknown_name
 from kernelforge.store.files import checksum
 
 _lock = threading.RLock()
+#: Those that have been put on the path.
+_folders: set[str] = set()
 _NOT_THE_USERS = tuple(f"{os.sep}{package}{os.sep}" for package in ("tilelang", "tvm_ffi", "torch"))
 _OURS = str(Path(__file__).parent.parent.parent), os.path.join(sysconfig.get_path("stdlib"), "importlib"), "<"
 
@@ -44,13 +47,32 @@ def running_users_code() -> Iterator[None]:
             yield
         finally:
             sys.dont_write_bytecode = before
+            _check_unambiguous()
+
+
+def _search_first(folder: str) -> None:
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    _folders.add(folder)
+    importlib.invalidate_caches()
+
+
+def _check_unambiguous() -> None:
+    """A process has one module of a name, so one entry would get the other's helper."""
+    holders: dict[str, list[str]] = {}
+    for folder in sorted(_folders) if len(_folders) > 1 else ():
+        for module in pkgutil.iter_modules([folder]):
+            holders.setdefault(module.name, []).append(folder)
+    for name, folders in holders.items():
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
+        if len(folders) > 1 and file.startswith(tuple(os.path.join(folder, name) for folder in folders)):
+            both = printable(" and ".join(folders[:2]))
+            raise SpecError(f"{both} each have a module {name}; rename one, or build them in separate commands")
 
 
 @functools.cache
 def _run_file(path: Path, source: bytes) -> ModuleType:
     """As Python runs a script, but not as `__main__`."""
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
     name = f"kernelforge_jit_{checksum(os.fsencode(path) + source)[:16]}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec
@@ -64,10 +86,9 @@ def _module(name: str, folder: str) -> ModuleType:
         path = Path(os.path.normpath(Path(folder, os.path.expanduser(name))))
         if not path.is_file():
             raise SpecError(f"there is no file {printable(str(path))}")
+        _search_first(str(path.parent))
         return _run_file(path, path.read_bytes())
-    if folder not in sys.path:
-        sys.path.append(folder)
-    importlib.invalidate_caches()
+    _search_first(folder)
     return importlib.import_module(name)
 
 

@@ -43,7 +43,7 @@ def _check(options: Options, shape: Shape, first: tuple[Options, Shape]) -> None
             "it reaches tensors through a table of pointers, which an op cannot declare; use `kernelforge record`"
         )
     for place, parameter in enumerate(interface.parameters):
-        if parameter.dtype not in SCALAR_DTYPES if parameter.shape is None else parameter.torch_dtype not in DTYPES:
+        if parameter.torch_dtype not in (SCALAR_DTYPES if parameter.shape is None else DTYPES):
             raise SpecError(f"{where} it has the parameter {parameter}, and an op cannot pass that dtype")
         if place in interface.outputs and UNKNOWN in interface.sizes_in([place]):
             raise SpecError(f"{where} the shape of its output {parameter.name} is too involved to compute")
