@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kernelforge
+from kernelforge.frontend.recording import read_recording
 from kernelforge.runtime.interception import record_all
 from tests.existing.features import product, whole
 from tests.existing.helpers import fresh, missing, write
@@ -136,6 +137,33 @@ def test_only_an_autotuners_winner_is_recorded_and_it_is_served_without_trials(t
     edit(path, "= 2,", "= 3,")
     with pytest.raises(kernelforge.KernelMissError):
         fresh(path).tuned(4)
+
+
+def test_a_winner_from_tilelangs_own_cache_is_recorded_too(tmp_path, monkeypatch):
+    import tilelang
+
+    source = """
+        @tilelang.autotune(configs=[{"tile": (2, 2)}])
+        @tilelang.jit(out_idx=[0], target="c")
+        def ones(tile=(1, 1)):
+            @T.prim_func
+            def main(y: T.Tensor(tile, "float32")):
+                with T.Kernel(*tile) as (i, j):
+                    y[i, j] = 1
+
+            return main
+    """
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tilelang.Profiler, "do_bench", lambda *_, **__: 1.0)
+    for folder in ("tuned", "cached"):
+        monkeypatch.setattr(tilelang.autotuner.AutoTuner, "_memory_cache", {})
+        record_all(tmp_path / folder)
+        fresh(write(tmp_path / "ones.py", source)).ones()
+        monkeypatch.setattr(tilelang.Profiler, "do_bench", None)
+    tuned, cached = (
+        [each.listing.winner for each in read_recording(tmp_path / name).entries] for name in ("tuned", "cached")
+    )
+    assert (len(cached), cached) == (1, tuned)
 
 
 def test_an_autotuned_function_that_misses_records_its_first_config(tmp_path, cache):

@@ -71,6 +71,13 @@ class _Tuning:
         given = {*list(tuner._function_parameters or ())[: len(args)], *dict(kwargs)}
         return [None] if configs and given.intersection(configs[0]) else configs
 
+    def own(self, config: Json | None) -> Json | None:
+        """A winner from TileLang's cache has been through JSON, which makes a list of a tuple."""
+        stored = json.dumps(config, sort_keys=True, default=str)
+        return next(
+            (each for each in self.configs() if json.dumps(each, sort_keys=True, default=str) == stored), config
+        )
+
     def request(self, config: Json | None) -> Request:
         """That of one config. This only traces."""
         values = {"__pass_configs__" if name == "pass_configs" else name: each for name, each in (config or {}).items()}
@@ -112,7 +119,8 @@ def _built_winner(supplier: Supplier, tuning: _Tuning) -> AutotuneResult | None:
     configs = {_text(config): config for config in tuning.configs()}
     name = tuning.function.rpartition(":")[2]
     known = supplier.catalogue.named(name)
-    winners = sorted((each for each in known if each.winner), key=lambda each: _won(each)["call"] != tuning.call)
+    winners = [each for each in known if each.winner]
+    winners.sort(key=lambda each: (_won(each)["call"] != tuning.call, _won(each)["latency"] is None))
     from_specs = supplier.catalogue.from_specs(name)
     texts = [*(_won(each)["config"] for each in winners), *(configs if from_specs else ())]
     for text in dict.fromkeys(text for text in texts if text in configs):
@@ -154,7 +162,7 @@ def run(supplier: Supplier, original: Function, tuner: Any, /, *args: Any, **kwa
             supplier.record(request, listing)
         supplier.report(listing)
     result = tuning.with_trials(lambda: original(tuner, *args, **kwargs))
-    request = tuning.request(result.config)
-    listing = request.describe() if result.config is None else tuning.listing(request, result.config, result)
+    request = tuning.request(config := tuning.own(result.config))
+    listing = request.describe() if config is None else tuning.listing(request, config, result)
     supplier.record(request, listing, result.kernel)
     return result
