@@ -4,6 +4,7 @@ import re
 
 #: The version that the built-in ops need, and the oldest for anything else.
 TILELANG, OLDEST_TILELANG = "0.1.16", "0.1.12"
+INSTALL = "install it with `pip install 'kernelforge-aot[compiler]'`"
 
 
 def refusal(doing: str, found: str, least: str = OLDEST_TILELANG) -> str | None:

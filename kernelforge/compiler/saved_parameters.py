@@ -11,7 +11,7 @@ from kernelforge.compiler.kernel_parameters import Scope, require_assumptions
 from kernelforge.errors import BuildError
 from kernelforge.frontend.interface import Interface
 from kernelforge.signature import DTYPES
-from kernelforge.signature.call import LIMITS
+from kernelforge.signature.call import over_limits
 from kernelforge.signature.dtypes import SCALAR_DTYPES
 from kernelforge.signature.expressions import Expr, Place, apply, solve
 
@@ -45,9 +45,8 @@ def check_interface(function: Node, interface: Interface) -> None:
         "scalars": len(interface.scalars),
         "axes in a tensor": max(ranks, default=0),
     }
-    for what, count in counts.items():
-        if count > LIMITS[what]:
-            raise BuildError(f"it has {count} {what}, and the launcher takes {LIMITS[what]}")
+    if problems := over_limits(counts):
+        raise BuildError(problems[0])
 
 
 def _extents(index: int, buffer: Node, packing: int, passed: Expr | None) -> Iterator[_Stated]:

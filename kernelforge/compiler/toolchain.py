@@ -18,9 +18,8 @@ from typing import NamedTuple
 
 from kernelforge.errors import BuildError, KernelError, OutOfHostMemoryError, quote
 from kernelforge.targets import Target
-from kernelforge.tilelang_versions import refusal
+from kernelforge.tilelang_versions import INSTALL, refusal
 
-_INSTALL = "install it with `pip install 'kernelforge-aot[compiler]'`"
 # No -lineinfo: it embeds a temporary path, and makes cubins four times the size.
 NVCC_FLAGS = ("--cubin", "-O3", "-std=c++20", "-w")
 # No contraction, so that results do not depend on whether the CPU has fused multiply-add.
@@ -38,7 +37,7 @@ _UNSUPPORTED_HOST = "unsupported (GNU|clang) version![^!.]*"
 def package_folder(module: str) -> Path:
     spec = importlib.util.find_spec(module)
     if spec is None or spec.origin is None:
-        raise BuildError(f"building needs {module}, which is not installed; {_INSTALL}")
+        raise BuildError(f"building needs {module}, which is not installed; {INSTALL}")
     return Path(spec.origin).parent
 
 
@@ -60,7 +59,7 @@ def nvcc() -> str:
     path = os.pathsep.join([*(os.path.join(home, "bin") for home in homes), os.environ.get("PATH", "")])
     if found := shutil.which("nvcc", path=path):
         return os.path.abspath(found)
-    raise BuildError(f"a CUDA target needs nvcc, which is not in site-packages, CUDA_HOME or PATH; {_INSTALL}")
+    raise BuildError(f"a CUDA target needs nvcc, which is not in site-packages, CUDA_HOME or PATH; {INSTALL}")
 
 
 def _chosen_compiler(*variables: str) -> list[str]:

@@ -11,7 +11,7 @@ from kernelforge.errors import BuildError, SpecError, describe_error, printable
 from kernelforge.frontend.declaration import FLOAT_DTYPES, Op
 from kernelforge.keys import Config, Key
 from kernelforge.signature import DTYPES, RESERVED_NAMES, Dim, Form, Scalar, Tensor
-from kernelforge.signature.call import LIMITS
+from kernelforge.signature.call import over_limits
 from kernelforge.signature.expressions import Operation, names_in
 from kernelforge.targets import Target
 
@@ -139,9 +139,7 @@ def _problems(op: Op) -> Iterator[str]:
     yield from _parameter_problems(op)
     for form in op.signature.forms:
         yield from _form_problems(op, form)
-    for what, count in op.signature.usage().items():
-        if count > LIMITS[what]:
-            yield f"it has {count} {what}, and the launcher takes {LIMITS[what]}"
+    yield from over_limits(op.signature.usage())
 
 
 def _is_config(config: object) -> bool:

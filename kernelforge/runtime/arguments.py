@@ -47,15 +47,15 @@ def plain_bool(value: object) -> object:
     return bool(value) if numpy and isinstance(value, numpy.bool_) else value
 
 
-def check_tensor(op: str, name: str, value: object) -> None:
+def check_tensor(op: str, name: str, value: object, *, takes_gradients: bool = False) -> None:
     """Refuse what a raw pointer, shape and strides would misrepresent."""
     if not isinstance(value, torch.Tensor):
         problem = f"must be a torch.Tensor, not {type(value).__name__}"
     elif type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         problem = f"is a {type(value).__name__}, which has no plain memory of its own"
-    elif value.requires_grad and torch.is_grad_enabled():
+    elif not takes_gradients and value.requires_grad and torch.is_grad_enabled():
         problem = NEEDS_GRADIENT
-    elif has_tangent(value):
+    elif not takes_gradients and has_tangent(value):
         problem = HAS_TANGENT
     elif value.is_neg():
         problem = "is a lazily negated view; pass it through resolve_neg()"

@@ -81,13 +81,13 @@ def make_function(dispatcher: Dispatcher, mode: int, load: Load | None = None) -
         (*(spellings(text) for _, text in form.options), *(feature.allowed[index] for feature in features))
         for index, form in enumerate(signature.forms)
     )
-    wrappers = wrapper_source.Lazily(functools.partial(make_variant_wrapper, dispatcher, mode))
+    wrappers = functools.cache(functools.partial(make_variant_wrapper, dispatcher, mode))
     chosen: dict[tuple[Any, ...], Function] = {}
 
     def choose(shown: tuple[Any, ...]) -> Function | None:
         if len(found := _matching(table, shown)) != 1:
             return None
-        wrapper: Function = wrappers[found[0]]
+        wrapper = wrappers(found[0])
         if len(chosen) < _MOST_REMEMBERED:
             chosen[shown] = wrapper
         return wrapper

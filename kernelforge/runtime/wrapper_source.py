@@ -1,5 +1,6 @@
 """The pieces of generated Python that an op's eager and traced functions share."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -13,20 +14,10 @@ from kernelforge.signature.call import SHOWN, VARIANT
 from kernelforge.signature.expressions import Expr, names_in, to_python
 
 
-class Lazily(dict[Any, Any]):
-    """Each value is made when it is first looked up."""
-
-    def __init__(self, make: Callable[[Any], Any]) -> None:
-        self._make = make
-
-    def __missing__(self, key: Any) -> Any:
-        return self.setdefault(key, self._make(key))
-
-
 def by_variant(signature: Signature, make: Callable[[int], Callable[..., Any]]) -> Callable[..., Any]:
     """For a `jit` entry, which may have thousands: a function that calls what `make` gives for a variant's selector."""
-    functions = Lazily(lambda variant: make(signature.keywords[0].values.index(variant)))
-    return lambda *arguments, variant: functions[variant](*arguments)
+    functions = functools.cache(lambda variant: make(signature.keywords[0].values.index(variant)))
+    return lambda *arguments, variant: functions(variant)(*arguments)
 
 
 def variant_header(signature: Signature, selector: int) -> str:

@@ -144,17 +144,14 @@ class Writes:
     def _aliases(self, values: Sequence[Any], bases: dict[int, Tensor]) -> list[list[int | torch.SymInt]]:
         """The place and the layout of each input that lies in a written tensor's base. It must see those writes."""
         found = []
-        for place, tensor in enumerate(values):
-            for holder, written in (
-                (at, values[at]) for at in bases if place not in self._places and isinstance(tensor, Tensor)
-            ):
-                if _shares_storage(getattr(tensor, "elem", tensor), getattr(written, "elem", written)):
-                    if (
-                        not any(each is bases[holder] for each in (tensor, get_base(tensor)))
-                        or tensor.dtype != written.dtype
-                    ):
-                        raise self._alias_error(place, holder)
-                    found.append([place, *_layout(tensor, bases[holder], holder)])
+        inputs = [at for at, each in enumerate(values) if at not in self._places and isinstance(each, Tensor)]
+        for place, holder in itertools.product(inputs, bases):
+            tensor, written, base = values[place], values[holder], bases[holder]
+            if not _shares_storage(getattr(tensor, "elem", tensor), getattr(written, "elem", written)):
+                continue
+            if (tensor is not base and get_base(tensor) is not base) or tensor.dtype != written.dtype:
+                raise self._alias_error(place, holder)
+            found.append([place, *_layout(tensor, base, holder)])
         return found
 
     def _alias_error(self, *places: int) -> ArgumentError:

@@ -29,6 +29,15 @@ VARIANT = "variant"
 SHOWN = "_shown"
 
 
+def over_limits(usage: Mapping[str, int]) -> list[str]:
+    """A sentence for each count that is above its entry in `LIMITS`."""
+    return [
+        f"it has {count} {what}, and the launcher takes {LIMITS[what]}"
+        for what, count in usage.items()
+        if count > LIMITS[what]
+    ]
+
+
 def label(options: Options) -> str:
     return " ".join(f"{name}={value}" for name, value in options) or "only"
 

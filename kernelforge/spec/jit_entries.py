@@ -17,7 +17,7 @@ from kernelforge.signature.literals import Literal, to_text
 from kernelforge.spec.nodes import Node
 from kernelforge.spec.requests import Request, tuning_points
 from kernelforge.spec.sizes import read_size, read_span
-from kernelforge.tilelang_versions import refusal
+from kernelforge.tilelang_versions import INSTALL, refusal
 
 KEYS = ("name", "jit", "args", "dynamic", "tune", "tune_at", "strategies", "reference", "inputs")
 #: Each is traced whenever the spec is read.
@@ -163,8 +163,7 @@ def read_jit_entries(nodes: Sequence[Node], folder: Path) -> Iterator[tuple[Node
 
             op = load_entry(entry)
         except ImportError as error:
-            advice = "install it with `pip install 'kernelforge-aot[compiler]'`"
-            raise alike[0].node.error(f"reading a jit entry needs TileLang ({error}); {advice}") from None
+            raise alike[0].node.error(f"reading a jit entry needs TileLang ({error}); {INSTALL}") from None
         except SpecError as error:
             raise alike[0].node.error(str(error)) from None
         for read in alike:

@@ -131,8 +131,10 @@ class JitFunction:
         except (Exception, SystemExit) as error:
             values = " ".join(f"{name}={each}" for name, each in given.items() if name not in self._symbols)
             problem = f"{printable(self._entry.place)} fails{printable(values and f' at {values}')}: {describe(error)}"
-            if symbols := [name for name in self._symbols if name in self._parameters or self._passed]:
-                problem += f"; if it cannot take a symbol for {' or '.join(symbols)}, list the values under `args`"
+            if self._symbols:
+                problem += (
+                    f"; if it cannot take a symbol for {' or '.join(self._symbols)}, list the values under `args`"
+                )
             raise SpecError(problem) from None
         finally:
             if self._passed and self._found.func.p1_cache:

@@ -11,7 +11,7 @@ from kernelforge.frontend.jit.entry import JitEntry
 from kernelforge.frontend.validation import TAKEN_NAMES
 from kernelforge.keys import Options
 from kernelforge.signature import DTYPES, Dim, Form, Keyword, Scalar, Signature, Tensor
-from kernelforge.signature.call import LIMITS, VARIANT, label
+from kernelforge.signature.call import VARIANT, label, over_limits
 from kernelforge.signature.dtypes import SCALAR_DTYPES
 from kernelforge.signature.expressions import names_in
 from kernelforge.signature.parameters import Function
@@ -130,9 +130,8 @@ def _check_callable(signature: Signature) -> None:
         raise SpecError(printable(str(error))) from None
     if not signature.results:
         raise SpecError("it neither returns nor writes a tensor")
-    for what, count in usage.items():
-        if count > LIMITS[what]:
-            raise SpecError(f"it has {count} {what}, and the launcher takes {LIMITS[what]}")
+    if problems := over_limits(usage):
+        raise SpecError(problems[0])
     for form in signature.forms:
         inputs = form.tensors[: len(signature.inputs)]
         given = {*signature.sizes, *(size for tensor in inputs for size in tensor.sizes)}

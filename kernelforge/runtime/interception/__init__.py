@@ -8,11 +8,9 @@ from types import ModuleType
 from typing import Any, Literal
 
 from kernelforge.errors import ArgumentError, FallbackWarning, KernelMissError
-from kernelforge.runtime.interception.boot.kernelforge_on_import import after_tilelang
 from kernelforge.runtime.kernels import Kernels, load, path_argument
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import NO_RELEASE
-from kernelforge.tilelang_versions import refusal
 
 
 def intercept(
@@ -48,6 +46,8 @@ def record_all(folder: Path | None) -> None:
 
 def _start(kernels: Kernels | None, folder: Path | None, *, falls_back: bool) -> None:
     from kernelforge.frontend.recording import Recorder
+    from kernelforge.runtime.interception.boot.kernelforge_on_import import after_tilelang
+    from kernelforge.tilelang_versions import refusal
 
     recorder = Recorder(folder) if folder else None
 

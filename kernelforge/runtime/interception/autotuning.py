@@ -1,6 +1,7 @@
 """TileLang's autotuner under interception. Its trials are not recorded and its winner is, so a later run needs none."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,6 +64,7 @@ class _Tuning:
         #: It tells apart the calls of one function, which may have one program and different winners.
         self.call = checksum(repr(tuner._kernel_parameters).encode())[:8]
 
+    @functools.cached_property
     def configs(self) -> list[Json | None]:
         """Only None, where the call itself gives the values that would be tuned."""
         tuner = self._tuner
@@ -74,9 +76,7 @@ class _Tuning:
     def own(self, config: Json | None) -> Json | None:
         """A winner from TileLang's cache has been through JSON, which makes a list of a tuple."""
         stored = json.dumps(config, sort_keys=True, default=str)
-        return next(
-            (each for each in self.configs() if json.dumps(each, sort_keys=True, default=str) == stored), config
-        )
+        return next((each for each in self.configs if json.dumps(each, sort_keys=True, default=str) == stored), config)
 
     def request(self, config: Json | None) -> Request:
         """That of one config. This only traces."""
@@ -116,7 +116,7 @@ class _Tuning:
 def _built_winner(supplier: Supplier, tuning: _Tuning) -> AutotuneResult | None:
     """A recorded winner whose config still gives the same program, or else a config that a `jit` entry has built."""
     assert supplier.catalogue
-    configs = {_text(config): config for config in tuning.configs()}
+    configs = {_text(config): config for config in tuning.configs}
     name = tuning.function.rpartition(":")[2]
     known = supplier.catalogue.named(name)
     winners = [each for each in known if each.winner]
@@ -140,7 +140,7 @@ def _won(listing: Listing) -> Json:
 
 
 def _first_that_traces(tuning: _Tuning) -> tuple[Json | None, Request]:
-    *earlier, last = tuning.configs() or [None]
+    *earlier, last = tuning.configs or [None]
     for config in earlier:
         with contextlib.suppress(Exception):
             return config, tuning.request(config)
@@ -150,7 +150,7 @@ def _first_that_traces(tuning: _Tuning) -> tuple[Json | None, Request]:
 def run(supplier: Supplier, original: Function, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
     tuning = _Tuning(tuner)
     if supplier.catalogue:
-        if tuning.configs() == [None]:
+        if tuning.configs == [None]:
             kernel = supplier.give(tuning.request(None))
             return AutotuneResult(func=kernel.prim_func, kernel=kernel)
         if result := _built_winner(supplier, tuning):

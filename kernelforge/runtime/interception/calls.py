@@ -9,7 +9,7 @@ import torch
 
 from kernelforge.errors import ArgumentError, CacheError, LaunchError
 from kernelforge.frontend.interface import UNKNOWN, Interface, Parameter
-from kernelforge.runtime.arguments import check_memory, dtype_name
+from kernelforge.runtime.arguments import check_memory, check_tensor, dtype_name
 from kernelforge.runtime.dispatch import ByDevice
 from kernelforge.runtime.interception.catalogue import NotBuiltError
 from kernelforge.runtime.misses.messages import describe_refusal
@@ -107,15 +107,7 @@ class _Failures:
 
     def check(self, place: int, value: object) -> None:
         """As under TileLang, a tensor may need a gradient: such kernels are called from an autograd function."""
-        if not isinstance(value, torch.Tensor):
-            problem = f"must be a torch.Tensor, not {type(value).__name__}"
-        elif type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            problem = f"is a {type(value).__name__}, which has no plain memory of its own"
-        elif value.is_neg():
-            problem = "is a lazily negated view; pass it through resolve_neg()"
-        else:
-            return
-        raise ArgumentError(f"{self._name}: {self._interface.parameters[place].name} {problem}")
+        check_tensor(self._name, self._interface.parameters[place].name, value, takes_gradients=True)
 
     def _blame(self, arguments: Sequence[Any]) -> None:
         """Raise, if an argument is wrong whatever the kernel."""

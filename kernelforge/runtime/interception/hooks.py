@@ -13,6 +13,7 @@ from kernelforge.errors import KernelForgeError
 from kernelforge.frontend.traced import Traced
 from kernelforge.runtime.interception import autotuning, shortcut
 from kernelforge.runtime.interception.supplier import Request, Supplier, activity, from_jit
+from kernelforge.tilelang_versions import OLDEST_TILELANG, TILELANG
 
 Function = Callable[..., Any]
 
@@ -26,9 +27,8 @@ def install(supplier: Supplier) -> None:
         if supplier.catalogue and torch.version.cuda:
             _trace_as_with_nvcc()
     except (AttributeError, ImportError) as error:
-        raise KernelForgeError(
-            f"kernelforge cannot intercept TileLang {tilelang.__version__} ({error}); use 0.1.12 or 0.1.16"
-        ) from None
+        problem = f"kernelforge cannot intercept TileLang {tilelang.__version__} ({error})"
+        raise KernelForgeError(f"{problem}; use {OLDEST_TILELANG} or {TILELANG}") from None
     _suppliers[:] = [supplier]
 
 
