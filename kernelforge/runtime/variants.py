@@ -10,7 +10,7 @@ from kernelforge.errors import ArgumentError
 from kernelforge.runtime import docstrings, wrapper_source
 from kernelforge.runtime.dispatch import Dispatcher
 from kernelforge.runtime.loads import Load
-from kernelforge.runtime.misses.variants import refuse, spellings
+from kernelforge.runtime.misses.variants import refuse, signed, spellings
 from kernelforge.runtime.native import DRY_RUN
 from kernelforge.runtime.wrapper import IS_TRACING, make_variant_wrapper, tracing_names
 from kernelforge.signature import Signature
@@ -59,6 +59,12 @@ def _features(signature: Signature) -> list[_Feature]:
     return features
 
 
+def _keyword_source(signature: Signature, name: str) -> str:
+    """Only where a variant has a zero does the sign of one matter."""
+    has_zero = any(dict(form.options)[name] in ("0", "0.0", "-0.0") for form in signature.forms)
+    return f"({name} if {name} is ... else _signed({name}))" if has_zero else name
+
+
 def _matching(table: Table, shown: tuple[Any, ...]) -> list[int]:
     """Dynamo follows this. An ellipsis stands for what a call does not say."""
     return [
@@ -94,7 +100,8 @@ def make_function(dispatcher: Dispatcher, mode: int, load: Load | None = None) -
 
     parameters, keywords = signature.function.parameters, [name for name, _ in signature.forms[0].options]
     passed = "".join(f"{name}, " for name in signature.function.passed)
-    shown = f"({''.join(f'{each}, ' for each in (*keywords, *(feature.source for feature in features)))})"
+    sources = [*(_keyword_source(signature, name) for name in keywords), *(feature.source for feature in features)]
+    shown = f"({''.join(f'{each}, ' for each in sources)})"
     arguments = "{" + ", ".join(f"{name!r}: {name}" for name in (*parameters, *keywords)) + "}"
     body = [
         "try:",
@@ -110,6 +117,7 @@ def make_function(dispatcher: Dispatcher, mode: int, load: Load | None = None) -
     names = {
         "_chosen": chosen,
         "_choose": choose,
+        "_signed": signed,
         "_refuse": functools.partial(refuse, dispatcher, not mode & DRY_RUN),
         "_BAD_ARGUMENT": (AttributeError, IndexError, RuntimeError, TypeError),
         "_ArgumentError": ArgumentError,

@@ -180,6 +180,19 @@ def test_a_call_that_no_variant_takes_says_why(kernels, device, shape, dtype, ke
     assert len(kernels.misses()) == (error is kernelforge.KernelMissError)
 
 
+@pytest.mark.parametrize(("zero", "other"), [(0.0, -0.0), (-0.0, 0.0)])
+def test_a_zero_of_the_other_sign_is_another_variant(tmp_path, cache, zero, other):
+    build(cache, spec_of(tmp_path, f"jit: '{FEATURES}:shifted', args: {{amount: {zero}, cols: 8}}"))
+    shifted, x, y = kernelforge.load(cache).shifted, torch.ones(1, 8), torch.zeros(1, 8)
+    torch.compiler.reset()
+    torch.compile(lambda amount: shifted(x, y, amount=amount), backend="aot_eager", fullgraph=True)(zero)
+    shifted(y, y, amount=zero)
+    assert torch.equal(y, x)
+    for amount in (other, torch.tensor(other).numpy()[()]):
+        with pytest.raises(kernelforge.KernelMissError, match=f"nearest: amount={zero} "):
+            shifted(x, y, amount=amount)
+
+
 def test_a_miss_never_falls_back_and_suggest_passes_over_it(built, device, tmp_path):
     kernels = kernelforge.load(built, on_miss="fallback", miss_log=tmp_path / "log")
     for shape in ((2, 5), (9, 4)):
