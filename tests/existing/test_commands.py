@@ -100,7 +100,7 @@ def test_both_ways_work_with_each_tested_tilelang(number, request, tmp_path, cac
 
 @pytest.mark.slow
 def test_the_features_are_served_under_the_oldest_tilelang_too(oldest):
-    names = "features", "misses", "jit_entries", "jit_specs"
+    names = "features", "misses", "constants", "jit_entries", "jit_specs"
     tests = [ROOT / "tests" / "existing" / f"test_{name}.py" for name in names]
     words = [sys.executable, "-m", "pytest", "-q", "-m", "not gpu", *tests]
     done = subprocess.run(words, env=environment(**oldest), capture_output=True, text=True)

@@ -110,7 +110,6 @@ class _Tuning:
             # They would give out a trial's kernel again, and it would never be recorded.
             for function in called:
                 function._kernel_cache.clear()
-                function._call_form_cache.clear()
 
 
 def _built_winner(supplier: Supplier, tuning: _Tuning) -> AutotuneResult | None:

@@ -11,7 +11,7 @@ import torch
 
 from kernelforge.errors import KernelForgeError
 from kernelforge.frontend.traced import Traced
-from kernelforge.runtime.interception import autotuning, shortcut
+from kernelforge.runtime.interception import autotuning, memos, shortcut
 from kernelforge.runtime.interception.supplier import Request, Supplier, activity, from_jit
 from kernelforge.tilelang_versions import OLDEST_TILELANG, TILELANG
 
@@ -41,11 +41,16 @@ def _wrap(owner: Any, name: str, wrapper: Function) -> None:
 def _wrap_all() -> None:
     # The package exports functions that hide these modules.
     jit, cache = map(importlib.import_module, ("tilelang.jit", "tilelang.cache"))
-    tuner = importlib.import_module("tilelang.autotuner.tuner").AutoTuner
+    tuning = importlib.import_module("tilelang.autotuner.tuner")
+    tuner = tuning.AutoTuner
     _wrap(jit, "cached", _cached)
     _wrap(cache, "cached", _cached)
     _wrap(jit.JITImpl, "compile", _compile)
     jit.JITImpl.__call__ = shortcut.in_front_of(jit.JITImpl.__call__)
+    # That memo is keyed by `==`, and the shortcut does its work.
+    _wrap(jit.JITImpl, "_can_use_call_form_cache", lambda *_: False)
+    _wrap(jit.JITImpl, "initialize_jit_mode", _begin_tracing)
+    _wrap(tuning.AutoTuneImpl, "__call__", _call_autotuned)
     jit.JITKernel.__new__ = staticmethod(_new_kernel)
     _wrap(jit.JITKernel, "__init__", _construct)
     _wrap(tuner, "set_compile_args", lambda *args, **kwargs: autotuning.set_up(_suppliers[0], *args, **kwargs))
@@ -59,6 +64,16 @@ def _trace_as_with_nvcc() -> None:
     """Without nvcc, TileLang would trace `T.device_assert` to nothing, and so give another program."""
     target, debug = map(importlib.import_module, ("tilelang.cuda.target", "tilelang.cuda.debug"))
     vars(target)["check_cuda_availability"], vars(debug)["_IS_CUDA_AVAILABLE"] = lambda: True, True
+
+
+def _begin_tracing(original: Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    memos.make_function_exact(self)
+    return original(self, *args, **kwargs)
+
+
+def _call_autotuned(original: Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    memos.make_exact(self, "_tuner_cache")
+    return original(self, *args, **kwargs)
 
 
 def _request(function: Any, out_idx: Any, options: dict[str, Any], compile_it: Callable[[], Any]) -> Request:

@@ -1,13 +1,15 @@
 """A short way from a call of a `tilelang.jit` function to its kernel.
 
-For a function that takes tensors, TileLang binds and sorts all the arguments at every call, which takes longer than the
-launch. Here that is done once for each way of passing them. The kernel follows from the same values as in TileLang.
+TileLang binds and sorts all the arguments at every call, which takes longer than the launch. Here that is done once for
+each way of passing them. The kernel follows from the same values as in TileLang.
 """
 
 import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+from kernelforge.runtime.interception.memos import exact_key, make_function_exact, spelling
 
 Function = Callable[..., Any]
 
@@ -24,20 +26,23 @@ class _Form(NamedTuple):
 
     constants: Function
     tensors: Function
-    #: By the constants: a function that reads the sizes which TileLang compiles in, and its own key for each of those.
-    keys: dict[object, tuple[Function | None, dict[object, object]]]
+    #: By the constants: a function that reads what else decides the kernel, and the memo's key for each of its results.
+    keys: dict[object, tuple[Function, dict[object, object]]]
 
 
-def _size_reader(template: Any, names: Sequence[str]) -> Function | None:
-    """For the sizes and strides from `T.const` that tensors show."""
-    matched = [
-        (tensor, kind, axis) for tensor, kind, axis, name in (template.matcher or {}).values() if name not in names
+def _reader(template: Any, names: Sequence[str], constants: dict[int, object]) -> Function:
+    """For the sizes and strides from `T.const` that tensors show, and for the spelling of each constant.
+
+    A constant is mostly the very object of the first call, which is quicker to see than its spelling.
+    """
+    sizes = [
+        f"values[{names.index(tensor)}].{'shape' if kind == 'shape' else 'stride()'}[{int(axis)}], "
+        for tensor, kind, axis, name in (template.matcher or {}).values()
+        if name not in names
     ]
-    reads = [
-        f"values[{names.index(tensor)}].{'shape' if kind == 'shape' else 'stride()'}[{int(axis)}]"
-        for tensor, kind, axis in matched
-    ]
-    reader: Function | None = eval(f"lambda values: ({', '.join(reads)},)") if reads else None
+    spellings = [f"values[{place}] is first_{place} or spelling(values[{place}]), " for place in constants]
+    scope = {f"first_{place}": value for place, value in constants.items()} | {"spelling": spelling}
+    reader: Function = eval(f"lambda values: ({''.join(sizes + spellings)})", scope)
     return reader
 
 
@@ -48,11 +53,11 @@ def _learn(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None
     template = function.func.p1_cache.get(key[0])
     if template is None or len(names) != len(values) or not set(tensors) <= set(names):
         return
-    constants = _picker([place for place, name in enumerate(names) if name not in tensors])
-    form = _Form(constants, _picker([names.index(name) for name in tensors]), {})
+    constants = {place: values[place] for place, name in enumerate(names) if name not in tensors}
+    form = _Form(_picker(list(constants)), _picker([names.index(name) for name in tensors]), {})
     form = vars(function).setdefault("_kernelforge_forms", {}).setdefault((len(args), *kwargs), form)
-    read_sizes, keys = form.keys.setdefault(constants(values), (_size_reader(template, names), {}))
-    keys[read_sizes and read_sizes(values)] = key
+    read, keys = form.keys.setdefault(form.constants(values), (_reader(template, names, constants), {}))
+    keys[read(values)] = exact_key(key)
 
 
 def in_front_of(original: Function) -> Function:
@@ -60,19 +65,18 @@ def in_front_of(original: Function) -> Function:
 
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.mode == "lazy":
-            return original(self, *args, **kwargs)
         try:
             constants, tensors, by_constants = self._kernelforge_forms[(len(args), *kwargs)]
             values = (*args, *kwargs.values()) if kwargs else args
-            read_sizes, keys = by_constants[constants(values)]
-            kernel = self._kernel_cache[keys[read_sizes and read_sizes(values)]].torch_function
+            read, keys = by_constants[constants(values)]
+            kernel = self._kernel_cache.by_exact_key[keys[read(values)]]
         except (AttributeError, IndexError, KeyError, TypeError):
             pass
         else:
-            return kernel(*tensors(values))
+            return kernel if self.mode == "lazy" else kernel.torch_function(*tensors(values))
+        make_function_exact(self)
         result = original(self, *args, **kwargs)
-        if self.mode == "eager" and not any(name.startswith("__") for name in kwargs):
+        if not any(name.startswith("__") for name in kwargs):
             _learn(self, args, kwargs)
         return result
 

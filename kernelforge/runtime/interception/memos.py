@@ -1,0 +1,67 @@
+"""TileLang's memories of earlier calls, made exact.
+
+TileLang keys them by `==`. It would give the kernel of 0.0 to a call with -0.0, and that of 2 to one with 2.0, though
+these trace to other programs.
+"""
+
+import dataclasses
+import numbers
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+# The abstract class covers the other two, but is slow to ask.
+_NUMBERS = int, float, numbers.Number
+
+
+def spelling(value: Any) -> object:
+    """What tells a hashable value from the others that are equal to it."""
+    if isinstance(value, _NUMBERS):
+        return type(value), value == 0 and repr(value)
+    if isinstance(value, tuple):
+        return tuple(map(spelling, value))
+    if isinstance(value, frozenset):
+        return frozenset(map(exact_key, value))
+    if dataclasses.is_dataclass(type(value)) and value.__dataclass_params__.eq:
+        return tuple(spelling(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare)
+    return None
+
+
+def exact_key(key: object) -> tuple[object, object]:
+    return key, spelling(key)
+
+
+class Memo(MutableMapping[Any, Any]):
+    """A dict in which equal keys differ if their spellings do."""
+
+    def __init__(self, earlier: Mapping[Any, Any]) -> None:
+        self.by_exact_key = {exact_key(key): value for key, value in list(earlier.items())}
+
+    def __getitem__(self, key: object) -> Any:
+        return self.by_exact_key[exact_key(key)]
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.by_exact_key[exact_key(key)] = value
+
+    def __delitem__(self, key: object) -> None:
+        del self.by_exact_key[exact_key(key)]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (key for key, _ in self.by_exact_key)
+
+    def __len__(self) -> int:
+        return len(self.by_exact_key)
+
+    def clear(self) -> None:
+        self.by_exact_key.clear()
+
+
+def make_exact(owner: Any, name: str) -> None:
+    """Put a `Memo` in the place of a dict. This is done on use, since `owner` may be older than the interception."""
+    if isinstance(memo := getattr(owner, name), dict):
+        setattr(owner, name, Memo(memo))
+
+
+def make_function_exact(function: Any) -> None:
+    """For a `tilelang.jit` function, which remembers its programs and its kernels."""
+    make_exact(function.func, "p1_cache")
+    make_exact(function, "_kernel_cache")
