@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import kernelforge
+from kernelforge.frontend.memos import Memo
 from kernelforge.frontend.recording import read_recording
 from kernelforge.runtime.interception import record_all
-from kernelforge.runtime.interception.memos import Memo
 from tests.existing.helpers import fresh, missing, write
 from tests.helpers import build
 
@@ -50,7 +50,7 @@ def tuned(factor, unused=0):
 WAYS = {
     "eager": lambda module, x, factor: module.eager(x, factor),
     "by keyword": lambda module, x, factor: module.eager(x, factor=factor),
-    "compile": lambda module, x, factor: module.eager.compile(x, factor)(x),
+    "compile": lambda module, x, factor: module.lazy.compile(factor)(x),
     "lazy": lambda module, x, factor: module.lazy(factor)(x),
     "in a tuple": lambda module, x, factor: module.nested((factor,))(x),
     "autotuned": lambda module, x, factor: module.tuned(factor)(x),
@@ -93,6 +93,17 @@ def test_a_float_is_not_served_the_kernel_of_an_integer(tmp_path, cache):
     kernelforge.intercept(cache)
     lazy = fresh(program(tmp_path)).lazy
     assert [lazy(factor, "int32")(x).item() for factor in (2, 2.0, 2)] == [2**25 + 2, 2**25, 2**25 + 2]
+
+
+def test_two_entries_of_one_function_get_their_own_zeros(tmp_path, cache):
+    program(tmp_path)
+    (tmp_path / "spec.yaml").write_text("""kernels:
+      - {name: positive, jit: 'program.py:lazy', args: {factor: 0.0}}
+      - {name: negative, jit: 'program.py:lazy', args: {factor: -0.0}}
+    """)
+    build(cache, tmp_path / "spec.yaml")
+    kernels = kernelforge.load(cache)
+    assert [op(torch.ones(1)).signbit().item() for op in (kernels.positive, kernels.negative)] == [False, True]
 
 
 def test_a_remembered_kernel_is_not_traced_again(built, tmp_path, monkeypatch):

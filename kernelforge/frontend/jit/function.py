@@ -16,6 +16,7 @@ from tilelang import tvm
 from kernelforge.errors import SpecError, printable, unknown_name
 from kernelforge.frontend.jit.entry import JitEntry
 from kernelforge.frontend.jit.importing import describe, find, running_users_code
+from kernelforge.frontend.memos import make_function_exact
 from kernelforge.frontend.program import Program
 from kernelforge.frontend.traced import Traced
 from kernelforge.keys import Json, Options
@@ -66,6 +67,8 @@ class JitFunction:
         self._autotuned = getattr(found, "configs", None) if hasattr(found, "jit_impl") else None
         self._found = found = getattr(found, "jit_impl", found)
         self._jit = found if isinstance(found, sys.modules["tilelang.jit"].JITImpl) else None
+        if self._jit:
+            make_function_exact(found)
         if isinstance(found, tirx.PrimFunc):
             self._python, self._parameters = None, dict[str, inspect.Parameter]()
         elif callable(found):

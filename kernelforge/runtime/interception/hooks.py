@@ -10,8 +10,9 @@ import tilelang
 import torch
 
 from kernelforge.errors import KernelForgeError
+from kernelforge.frontend import memos
 from kernelforge.frontend.traced import Traced
-from kernelforge.runtime.interception import autotuning, memos, shortcut
+from kernelforge.runtime.interception import autotuning, shortcut
 from kernelforge.runtime.interception.supplier import Request, Supplier, activity, from_jit
 from kernelforge.tilelang_versions import OLDEST_TILELANG, TILELANG
 

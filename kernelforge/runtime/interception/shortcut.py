@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kernelforge.runtime.interception.memos import exact_key, make_function_exact, spelling
+from kernelforge.frontend.memos import exact_key, make_function_exact, spelling
 
 Function = Callable[..., Any]
 
