@@ -13,7 +13,7 @@ class SavedProgram(NamedTuple):
     digest: str
     #: The version that traced it. No other one reads its IR.
     tilelang: str
-    #: In TVM's JSON.
+    #: As `ir_json` saves it.
     ir: str
     #: The places of the parameters that a call allocates and returns.
     outputs: tuple[int, ...]
@@ -23,9 +23,9 @@ class SavedProgram(NamedTuple):
     rewritten: dict[str, Sequence[str]]
 
     def open(self) -> Program:
-        from tilelang import tvm
+        from kernelforge.frontend import ir_json
 
-        return Program(tvm.ir.load_json(self.ir), self.pass_configs)
+        return Program(ir_json.load(self.ir), self.pass_configs)
 
     def to_json(self) -> Json:
         return {**self._asdict(), "headers": self.headers._asdict()}

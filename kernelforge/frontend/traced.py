@@ -22,7 +22,7 @@ import torch
 from tilelang import tvm
 from tilelang.transform import pass_config
 
-from kernelforge.frontend import headers
+from kernelforge.frontend import headers, ir_json
 from kernelforge.frontend.interface import Interface, read_interface
 from kernelforge.frontend.saved import SavedProgram
 from kernelforge.keys import Json
@@ -126,10 +126,7 @@ class Traced:
         return read_interface(self.function, self.outputs)
 
     def saved(self, rewritten: Mapping[str, Sequence[str]]) -> SavedProgram:
-        graph = json.loads(tvm.ir.save_json(self.bare))
-        for node in (node for node in graph["nodes"] if node["type"] == "ir.SourceName"):
-            node["data"] = os.path.basename(node["data"])
-        ir, version = json.dumps(graph, separators=(",", ":")), tilelang.__version__
+        ir, version = ir_json.save(self.bare), tilelang.__version__
         return SavedProgram(self.digest, version, ir, self.outputs, self.pass_configs, self._headers, dict(rewritten))
 
     def listing(self, maker: Any = None, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Listing:

@@ -294,6 +294,29 @@ def a_table_of_pointers(device):
 
 
 @gpu_case
+def its_own_layouts(device):
+    by_column = T.Fragment((32, 64), forward_fn=lambda i, j: (j, i))
+    in_two_copies = T.Fragment((32,), forward_fn=lambda i, copy: (copy * 32 + i, 0), replicate=2)
+
+    @T.prim_func
+    def main(x: T.Tensor((32, 64), "float32"), y: T.Tensor((32, 64), "float32")):
+        with T.Kernel(1, threads=64):
+            tile, first = T.alloc_shared((32, 64), "float32"), T.alloc_fragment((32,), "float32")
+            T.annotate_layout({tile: tilelang.layout.make_swizzled_layout(tile), first: in_two_copies})
+            # TileLang has these names for a layout's own variables.
+            for _i, _j in T.Parallel(32, 64, loop_layout=by_column):
+                tile[_i, _j] = x[_i, _j]
+            for i in T.Parallel(32):
+                first[i] = tile[i, 0]
+            for i in T.Parallel(32):
+                tile[i, 1] = first[i]
+            T.copy(tile, y)
+
+    x = whole(device, 32, 64)
+    return tilelang.compile(main, out_idx=[1])(x), x[:, [0, 0, *range(2, 64)]]
+
+
+@gpu_case
 def a_grid_wide_sync(device):
     @T.prim_func
     def main(x: T.Tensor((8,), "float32"), y: T.Tensor((8,), "float32")):
