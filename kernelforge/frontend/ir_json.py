@@ -49,4 +49,5 @@ def save(function: Any) -> str:
 
 
 def load(text: str) -> Any:
+    """TVM can read it only once this module has registered `_Placeholder`."""
     return tvm.ir.load_json(text)
