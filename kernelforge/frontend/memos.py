@@ -5,6 +5,8 @@ these trace to other programs.
 """
 
 import dataclasses
+import functools
+import inspect
 import numbers
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
@@ -13,17 +15,36 @@ from typing import Any
 _NUMBERS = int, float, numbers.Number
 
 
-def spelling(value: Any) -> object:
-    """What tells a hashable value from the others that are equal to it."""
+def spelling(value: Any, within: tuple[int, ...] = ()) -> object:
+    """What tells a value from the others that are equal to it. `within` has the ids of the objects that hold it."""
     if isinstance(value, _NUMBERS):
         return type(value), value == 0 and repr(value)
     if isinstance(value, tuple):
-        return tuple(map(spelling, value))
+        return tuple([spelling(each, within) for each in value])
+    if isinstance(value, str) or id(value) in within:
+        return None
+    within = (*within, id(value))
     if isinstance(value, frozenset):
-        return frozenset(map(exact_key, value))
-    if dataclasses.is_dataclass(type(value)) and value.__dataclass_params__.eq:
-        return tuple(spelling(getattr(value, field.name)) for field in dataclasses.fields(value) if field.compare)
-    return None
+        return frozenset((each, spelling(each, within)) for each in value)
+    if isinstance(value, list | dict):
+        return spelling(tuple(value.items() if isinstance(value, dict) else value), within)
+    kind: type = type(value)
+    return tuple([spelling(getattr(value, name, None), within) for name in _fields(kind)])
+
+
+@functools.cache
+def _fields(kind: Any) -> tuple[str, ...]:
+    """Where a class with an equality of its own keeps what it was made from. Its other attributes may be caches, which
+    tracing would fill, so that no later call had the same spelling."""
+    if kind.__eq__ is object.__eq__:
+        return ()
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind) if field.compare)
+    try:
+        return tuple(prefix + name for name in inspect.signature(kind).parameters for prefix in ("", "_"))
+    except ValueError:
+        # A built-in type may have no signature.
+        return ()
 
 
 def exact_key(key: object) -> tuple[object, object]:

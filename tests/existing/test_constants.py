@@ -1,6 +1,7 @@
 """Constants that are equal but not the same. TileLang alone gives them all the kernel of the first."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -132,7 +133,29 @@ class Config:
     fill: float
 
 
-@pytest.mark.parametrize("hold", [lambda each: each, lambda each: ((each,),), lambda each: frozenset([each]), Config])
+class OwnEquality:
+    def __init__(self, fill, parent=None):
+        self._fill, self.parent = [{"value": fill}], parent or self
+
+    def __eq__(self, other):
+        return self._fill == other._fill
+
+    def __hash__(self):
+        return 0
+
+    @functools.cached_property
+    def size(self):
+        return 1
+
+
+def test_what_an_object_has_cached_does_not_make_it_another_key():
+    traced = OwnEquality(0.0)
+    assert Memo({traced: traced.size})[OwnEquality(0.0)] == 1
+
+
+@pytest.mark.parametrize(
+    "hold", [lambda each: each, lambda each: ((each,),), lambda each: frozenset([each]), Config, OwnEquality]
+)
 def test_a_memo_keeps_what_it_replaces_and_tells_equal_keys_apart(hold):
     zeros = [-0.0, 0.0, 0, False, np.float32(0), -np.float32(0)]
     memo = Memo({hold(zeros[0]): 0})
