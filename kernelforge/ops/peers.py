@@ -1,0 +1,35 @@
+"""Importing the libraries that `bench` times beside the ops, so that they reach nothing outside this machine."""
+
+import importlib
+import os
+from types import ModuleType
+
+#: By default vLLM sends usage statistics, and finds its own address by probing an outside one.
+_VLLM_VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+#: By default FlashInfer downloads the binaries that it lacks.
+_FLASHINFER_VARIABLES = {"FLASHINFER_NO_DOWNLOAD": "1"}
+
+
+def vllm_module(name: str) -> ModuleType:
+    """A module of vLLM by its full name, such as "vllm._custom_ops"."""
+    # vLLM imports FlashInfer where that is installed.
+    return _imported(name, _VLLM_VARIABLES | _FLASHINFER_VARIABLES)
+
+
+def flashinfer_module(name: str = "flashinfer") -> ModuleType:
+    return _imported(name, _FLASHINFER_VARIABLES)
+
+
+def _imported(name: str, variables: dict[str, str]) -> ModuleType:
+    for variable, value in variables.items():
+        os.environ.setdefault(variable, value)
+    return importlib.import_module(name)
