@@ -162,7 +162,10 @@ def bind_parameters(scope: Scope, signature: Signature, form: Form, function: No
     stated: list[tuple[Node, Expr]] = []
     for index, (tensor, buffer) in enumerate(zip(form.tensors, buffers, strict=True)):
         scope.define(buffer.data, Place("data", index))
-        stated += zip((*buffer.shape, *buffer.strides), _extents(scope, index, tensor, buffer), strict=True)
+        extents = list(_extents(scope, index, tensor, buffer))
+        for axis in _axes_that_show_absence(form, buffers, index):
+            extents[axis] = apply("select", Place("passed", index), extents[axis], 0)
+        stated += zip((*buffer.shape, *buffer.strides), extents, strict=True)
     for node, value in stated:
         if isinstance(node, tirx.Var) and not scope.knows(node):
             scope.define(node, value)
@@ -172,6 +175,23 @@ def bind_parameters(scope: Scope, signature: Signature, form: Form, function: No
         if (wanted := scope.read(node)) != value:
             scope.require("==", value, wanted)
     require_assumptions(scope, function)
+
+
+def _axes_that_show_absence(form: Form, buffers: Sequence[Node], index: int) -> list[int]:
+    """An optional tensor with no dimension of its own is not empty when it is absent, so its kernel could not tell.
+
+    Instead, the run-time sizes that the kernel gives to that tensor alone are then 0.
+    """
+    tensor = form.tensors[index]
+    required = {name for each in form.tensors if not each.optional for name in each.names}
+    if not tensor.optional or not set(tensor.names) <= required:
+        return []
+    others = [size for place, buffer in enumerate(buffers) if place != index for size in buffer.shape]
+    return [
+        axis
+        for axis, size in enumerate(buffers[index].shape)
+        if isinstance(size, tirx.Var) and not any(map(size.same_as, others))
+    ]
 
 
 def require_assumptions(scope: Scope, function: Node) -> None:

@@ -55,7 +55,7 @@ class Op:
     mutates: tuple[str, ...] = ()
     #: The inputs that are too large to copy, and of which a call touches only a part, such as a KV cache.
     pools: tuple[str, ...] = ()
-    #: The required parameters, where keywords, dimensions or scalars stand among the inputs.
+    #: The positional parameters, where keywords, dimensions or scalars stand among the inputs.
     positional: tuple[str, ...] = ()
     #: A plain number is a float's default. The floats of a tuple default to None, which reaches the kernel as 0.
     scalars: Mapping[str, Scalar | float] | tuple[str, ...] = ()

@@ -28,11 +28,14 @@ def header(signature: Signature, *leading: str) -> str:
     types |= dict.fromkeys(signature.sizes, "int")
     types |= {name: _scalar_annotation(scalar) for name, scalar in signature.typed_scalars.items()}
     types["out"] = "Tensor | None"
-    required = [f"{name}: {types[name]}" for name in signature.positional]
-    optional = [f"{name}: {types[name]} = {value!r}" for name, value in signature.defaults.items()]
+    positional = [
+        f"{name}: {types[name]} = None" if name in signature.omissible else f"{name}: {types[name]}"
+        for name in signature.positional
+    ]
+    keywords = [f"{name}: {types[name]} = {value!r}" for name, value in signature.defaults.items()]
     outputs = ", ".join(["Tensor"] * len(signature.outputs))
     returned = f"tuple[{outputs}]" if len(signature.outputs) > 1 else outputs or "None"
-    parameters = [*leading, *required, "*", *optional] if optional else [*leading, *required]
+    parameters = [*leading, *positional, "*", *keywords] if keywords else [*leading, *positional]
     return f"def {signature.op}({', '.join(parameters)}) -> {returned}:"
 
 

@@ -64,7 +64,7 @@ class Signature(NamedTuple):
     dims: tuple[Dim, ...]
     inputs: tuple[str, ...]
     mutates: tuple[str, ...]  # the inputs that the op writes
-    positional: tuple[str, ...]  # the required parameters: every input, and any keywords, dimensions and scalars
+    positional: tuple[str, ...]  # the parameters before `*`: every input, and any keywords, dimensions and scalars
     scalars: tuple[str, ...]
     keywords: tuple[Keyword, ...]
     implied: tuple[str, ...]  # the options that no spec names, since every variant serves all their values
@@ -106,6 +106,14 @@ class Signature(NamedTuple):
         return {**keywords, **scalars, **({"out": None} if self.takes_out else {})}
 
     @property
+    def omissible(self) -> tuple[str, ...]:
+        """The optional inputs at the end of `positional`, which default to None."""
+        if self.function:
+            # Its parameters are those of the user's function.
+            return ()
+        return tuple(itertools.takewhile(self.is_optional, reversed(self.positional)))[::-1]
+
+    @property
     def arguments(self) -> tuple[str, ...]:
         """The names of all the parameters, in order."""
         return *self.positional, *self.defaults
@@ -114,7 +122,8 @@ class Signature(NamedTuple):
     def parameters(self) -> str:
         """The parameter list, as Python source."""
         keywords = [f"{name}={value!r}" for name, value in self.defaults.items()]
-        return ", ".join([*self.positional, *(["*", *keywords] if keywords else [])])
+        positional = [f"{name}=None" if name in self.omissible else name for name in self.positional]
+        return ", ".join([*positional, *(["*", *keywords] if keywords else [])])
 
     @property
     def first_ranged(self) -> str | None:
