@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kernelforge.errors import BuildError, printable
 from kernelforge.keys import Config, Key, Options
 from kernelforge.signature import ITEM_BYTES, Dim, Form, Keyword, Scalar, Signature, Tensor
-from kernelforge.signature.expressions import evaluate
+from kernelforge.signature.expressions import evaluate, parse
 from kernelforge.targets import Target
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Op:
     package: str = ""
     plugin: str = ""
     dims: tuple[Dim, ...]
-    #: Dimensions of any size, which no key holds, each with the dimension that says how much of it a call touches.
+    #: Dimensions of any size, which no key holds, each with the size that says how much of it a call touches.
     unkeyed_dims: Mapping[str, str] = field(default_factory=dict)
     dtypes: tuple[str, ...] = FLOAT_DTYPES
     #: Each option's values, default first.
@@ -139,7 +139,8 @@ class Op:
 
     def sizes_at(self, key: Key) -> Mapping[str, int]:
         """Every dimension, with each one that no key holds at the part of it that a call touches."""
-        return dict(key.dims) | {name: key.size(touched) for name, touched in self.unkeyed_dims.items()}
+        keyed = dict(key.dims)
+        return keyed | {name: evaluate(parse(touched), keyed) for name, touched in self.unkeyed_dims.items()}
 
     def bytes_moved(self, key: Key) -> int:
         """The traffic of a call that reads each input once and writes each result once."""

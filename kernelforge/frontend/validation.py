@@ -12,7 +12,7 @@ from kernelforge.frontend.declaration import FLOAT_DTYPES, Op
 from kernelforge.keys import Config, Key
 from kernelforge.signature import DTYPES, RESERVED_NAMES, Dim, Form, Scalar, Tensor
 from kernelforge.signature.call import over_limits
-from kernelforge.signature.expressions import Operation, names_in
+from kernelforge.signature.expressions import Operation, names_in, parse
 from kernelforge.targets import Target
 
 #: Names reach C symbols, file names and generated code.
@@ -89,10 +89,12 @@ def _parameter_problems(op: Op) -> Iterator[str]:
         earlier = [None, *keyed[:at]]
         if dim.name in earlier or dim.at_most not in (None, *keyed, *op.unkeyed_dims) or dim.multiple < 1:
             yield f"the dimension {dim.name} is declared twice, or its at_most or multiple is wrong"
+        if dim.multiple_of and (dim.ranged or dim.multiple_of not in [d.name for d in op.dims if not d.ranged]):
+            yield f"{dim.name} and its multiple_of must both be dimensions that are not ranged"
         if isinstance(dim.default, str) and dim.default not in earlier:
             yield f"the default of {dim.name} must be a size or an earlier dimension"
-    if not set(op.unkeyed_dims.values()) <= set(keyed):
-        yield "unkeyed_dims must map each name to one of dims"
+    if not {name for size in op.unkeyed_dims.values() for name in names_in(parse(size))} <= set(keyed):
+        yield "unkeyed_dims must map each name to one of dims, or to an expression of them"
     needed = {*op.inputs, *(name for name, scalar in op.signature.typed_scalars.items() if scalar.is_required)}
     if op.positional and not needed <= set(op.positional) <= {*op.inputs, *op.keywords, *op.scalars, *keyed}:
         yield (

@@ -3,6 +3,7 @@
 The library decides on every call that it serves. This serves the calls that have none: errors, misses and tracing.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -42,8 +43,13 @@ class _Sizes:
         self.values: dict[Expr, int] = {name: size for name, size in given.items()}
         self.sources: dict[Expr, str] = dict.fromkeys(given, "the call")
 
-    def take(self, name: str, shape: Sequence[int], wanted: Tensor, layout: Layout | None) -> str | None:
-        """Learn from a tensor's shape, which is passed in a layout, or say why it does not fit."""
+    def take(
+        self, name: str, shape: Sequence[int], wanted: Tensor, layout: Layout | None, may_wait: bool
+    ) -> str | None:
+        """Learn from a tensor's shape, which is passed in a layout, or say why it does not fit.
+
+        With `may_wait`, an axis that holds several unknown sizes is passed over, since a later tensor may give some.
+        """
         if layout is None or (leading := len(shape) - len(layout) + 1) < 0:
             return f"; it must be {_spelled(wanted)}"
         axes = list(zip(layout, [math.prod(shape[:leading]), *shape[leading:]], strict=False))
@@ -53,8 +59,10 @@ class _Sizes:
             factors = [wanted.sizes[place] for place in places]
             values = [factor if isinstance(factor, int) else self.values.get(factor) for factor in factors]
             known = math.prod(value for value in values if value is not None)
+            if values.count(None) > 1 and may_wait:
+                continue
             if None in values:
-                if not known or size % known:
+                if values.count(None) > 1 or not known or size % known:
                     given = "".join(f" with {each}={self.values[each]}" for each in factors if each in self.values)
                     return f"; it must be {_spelled(wanted)}{given}"
                 unknown = factors[values.index(None)]
@@ -114,8 +122,8 @@ def fit(signature: Signature, form: Form, shapes: Shapes, given: Mapping[str, in
     def misfit(place: int, reason: str) -> Misfit:
         return Misfit(place, "{} has shape {}".format(*shapes[place]), reason, form.tensors[place])
 
-    for place, (name, shape) in shapes.items():
-        reason = found.take(name, shape, form.tensors[place], ranks.layout(place))
+    for may_wait, (place, (name, shape)) in itertools.product((True, False), shapes.items()):
+        reason = found.take(name, shape, form.tensors[place], ranks.layout(place), may_wait)
         if reason is None and (other := ranks.rival(place)) is not None:
             reason = ", but {} has {}".format(*shapes[other])
         elif reason is not None and ranks.follows(place) and len(form.tensors[place].shapes) > 1:

@@ -13,18 +13,26 @@ static const kf_shape *shape_of(const kf_tensor *wanted, const DLTensor *tensor,
 /* How many of a tensor's axes the first one of its declared shape stands for. */
 static int leading_axes(const kf_shape *shape, const DLTensor *tensor) { return tensor->ndim - shape->axes + 1; }
 
-/* Whether a tensor's sizes agree with the dimensions known so far. Each axis may give one that was not known. */
-static bool bind_sizes(kf_call *call, const kf_tensor *wanted, const kf_shape *shape, const DLTensor *tensor) {
+/* Whether a tensor's sizes agree with the dimensions known so far. Each axis may give one that was not known.
+
+   An axis that holds several unknown ones must wait for a later tensor. It sets `postponed`, or fails without that. */
+static bool bind_sizes(kf_call *call, const kf_tensor *wanted, const kf_shape *shape, const DLTensor *tensor,
+                       bool *postponed) {
   int leading = leading_axes(shape, tensor);
   for (int d = 0; d < wanted->rank;) {
-    int axis = shape->axis_of[d];
+    int axis = shape->axis_of[d], unknowns = 0;
     int64_t size = axis > 0 ? tensor->shape[leading + axis - 1] : 1, known = 1, *unknown = NULL;
     for (int i = 0; axis == 0 && i < leading; i++) size *= tensor->shape[i];
     do {
       int64_t *dim = &call->dims[wanted->dims[d]];
-      if (*dim < 0) unknown = dim;
+      if (*dim < 0) unknown = dim, unknowns++;
       else if (__builtin_mul_overflow(known, *dim, &known)) return false;
     } while (++d < wanted->rank && axis >= 0 && shape->axis_of[d] == axis);
+    if (unknowns > 1) {
+      if (!postponed) return false;
+      *postponed = true;
+      continue;
+    }
     if (unknown ? known != 1 && (!known || size % known) : size != known) return false;
     if (unknown) *unknown = known == 1 ? size : size / known;
   }
@@ -34,6 +42,7 @@ static bool bind_sizes(kf_call *call, const kf_tensor *wanted, const kf_shape *s
 bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given) {
   const DLTensor *first_folded = NULL;
   int first_leading = 0, folded_dim = 0;
+  bool postponed = false;
   for (int d = 0; d < form->dims; d++) call->dims[d] = d < kf_tables.key_dims ? given->dims[d] : form->constants[d];
   for (int i = 0; i < kf_tables.tensors; i++) {
     const kf_tensor *wanted = &form->tensors[i];
@@ -49,12 +58,15 @@ bool kf_bind(kf_call *call, const kf_form *form, const kf_arguments *given) {
     bool follows = wanted->folded && first_folded && wanted->dims[0] == folded_dim;
     int leading = follows ? first_leading : wanted->folded ? leading_axes(wanted->shapes, tensor) : 1;
     const kf_shape *shape = call->shapes[i] = shape_of(wanted, tensor, leading);
-    if (!shape || (alike && alike->ndim != tensor->ndim) || !bind_sizes(call, wanted, shape, tensor)) return false;
+    if (!shape || (alike && alike->ndim != tensor->ndim)) return false;
+    if (!bind_sizes(call, wanted, shape, tensor, &postponed)) return false;
     if (follows && memcmp(first_folded->shape, tensor->shape, leading * sizeof(int64_t))) return false;
     if (follows || !wanted->folded) continue;
     if (!first_folded) first_folded = tensor, first_leading = leading, folded_dim = wanted->dims[0];
     if (tensor->ndim > first_folded->ndim) return false;
   }
+  for (int i = 0; postponed && i < kf_tables.tensors; i++)
+    if (given->tensors[i] && !bind_sizes(call, &form->tensors[i], call->shapes[i], given->tensors[i], NULL)) return false;
   if (form->derive && !form->derive(call->dims)) return false;
   for (int d = 0; d < form->dims; d++) call->dims[d] = kf_max(call->dims[d], 0);
   for (int d = 0; d < kf_tables.key_dims; d++) {
