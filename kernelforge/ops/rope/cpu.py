@@ -17,7 +17,7 @@ def build(kernel: "Kernel") -> PrimFunc:
 
 
 @T.macro
-def _rotate_head(r: Problem, pair: Buffer, x: Buffer, y: Buffer, head: Index, table: Buffer, position: Expr) -> None:
+def rotate_head(r: Problem, pair: Buffer, x: Buffer, y: Buffer, head: Index, table: Buffer, position: Expr) -> None:
     """`pair` holds both elements before either is stored, since y may be x."""
     for number in T.serial(r.half):
         u, v = (number, r.half + number) if r.is_neox else (2 * number, 2 * number + 1)
@@ -25,8 +25,8 @@ def _rotate_head(r: Problem, pair: Buffer, x: Buffer, y: Buffer, head: Index, ta
         pair[1] = wide(x[(*head, v)])
         cos = wide(table[position, number])
         sin = wide(table[position, r.half + number])
-        y[(*head, u)] = T.cast(pair[0] * cos - pair[1] * sin, r.dtype)
-        y[(*head, v)] = T.cast(pair[1] * cos + pair[0] * sin, r.dtype)
+        y[(*head, u)] = T.cast(pair[0] * cos - pair[1] * sin, y.dtype)
+        y[(*head, v)] = T.cast(pair[1] * cos + pair[0] * sin, y.dtype)
 
 
 def _rope(r: Problem, p: OutOfPlace) -> PrimFunc:
@@ -37,7 +37,7 @@ def _rope(r: Problem, p: OutOfPlace) -> PrimFunc:
             T.annotate_restrict_buffers(x, y)
             pair = T.alloc_local((2,), "float32")
             for b, position, head in T.grid(*p.shape[:3]):
-                _rotate_head(r, pair, x, y, (b, position, head), table, position)
+                rotate_head(r, pair, x, y, (b, position, head), table, position)
 
     return rope
 
@@ -52,8 +52,8 @@ def _rotary_embedding(r: Problem, p: InPlace) -> PrimFunc:
                 position = T.cast(positions[run, token], "int64")
                 if position >= 0 and position < r.table_rows:
                     for head in T.serial(p.q_heads):
-                        _rotate_head(r, pair, query, query, (run, token, head), table, position)
+                        rotate_head(r, pair, query, query, (run, token, head), table, position)
                     for head in T.serial(p.key_heads):
-                        _rotate_head(r, pair, key, key, (run, token, head), table, position)
+                        rotate_head(r, pair, key, key, (run, token, head), table, position)
 
     return rotary_embedding

@@ -5,7 +5,7 @@ from kernelforge.plugin import Key
 from kernelforge.plugin.reference import Inputs, Reference, compiled_peer, normal
 
 
-def _rotated(x: Tensor, rows: Tensor, is_neox: bool) -> Tensor:
+def rotated(x: Tensor, rows: Tensor, is_neox: bool) -> Tensor:
     """`rows` are those of a table, and broadcast against x."""
     wide, half = torch.promote_types(x.dtype, torch.float32), x.shape[-1] // 2
     cos, sin = rows[..., :half].to(wide), rows[..., half:].to(wide)
@@ -15,7 +15,7 @@ def _rotated(x: Tensor, rows: Tensor, is_neox: bool) -> Tensor:
 
 
 def rope(x: Tensor, table: Tensor, *, is_neox: bool = True, out: Tensor | None = None) -> Tensor:
-    y = _rotated(x, table[: len(x)] if x.dim() == 2 else table[: x.shape[1], None], is_neox)
+    y = rotated(x, table[: len(x)] if x.dim() == 2 else table[: x.shape[1], None], is_neox)
     return y if out is None else out.copy_(y)
 
 
@@ -34,7 +34,7 @@ def rotary_embedding(
     rows, is_live = cos_sin_cache[inside].unsqueeze(-2), (inside == positions)[..., None, None]
     for tensor in (query,) if key is None else (query, key):
         part = _rotary_part(tensor, positions, head_size, cos_sin_cache)
-        part.copy_(_rotated(part, rows, is_neox).where(is_live, part))
+        part.copy_(rotated(part, rows, is_neox).where(is_live, part))
 
 
 def _into_new_tensors(
@@ -42,10 +42,10 @@ def _into_new_tensors(
 ) -> list[Tensor]:
     """What a compiled model does. It needs no copy back, which makes it the faster peer."""
     rows = cos_sin_cache[positions, None]
-    return [_rotated(_rotary_part(each, positions, head_size, cos_sin_cache), rows, is_neox) for each in (query, key)]
+    return [rotated(_rotary_part(each, positions, head_size, cos_sin_cache), rows, is_neox) for each in (query, key)]
 
 
-def _table(key: Key, rows: int, rotary_dim: int, generator: torch.Generator) -> Tensor:
+def random_table(key: Key, rows: int, rotary_dim: int, generator: torch.Generator) -> Tensor:
     """Angles at random, since those of a real table are too near 0 in its last columns to show a wrong one."""
     angles = torch.rand(rows, rotary_dim // 2, generator=generator, device=generator.device) * (2 * torch.pi)
     dtype = getattr(torch, dict(key.options).get("table_dtype", key.dtype))
@@ -55,7 +55,7 @@ def _table(key: Key, rows: int, rotary_dim: int, generator: torch.Generator) -> 
 def _rope_inputs(key: Key, generator: torch.Generator) -> Inputs:
     seq_len, head_dim, batch, heads = (size for _, size in key.dims)
     shape = (seq_len, head_dim) if batch == heads == 1 else (batch, seq_len, heads, head_dim)
-    return normal(shape, key.dtype, generator), _table(key, seq_len, head_dim, generator)
+    return normal(shape, key.dtype, generator), random_table(key, seq_len, head_dim, generator)
 
 
 def _rotary_embedding_inputs(key: Key, generator: torch.Generator) -> Inputs:
@@ -66,7 +66,7 @@ def _rotary_embedding_inputs(key: Key, generator: torch.Generator) -> Inputs:
     rows = 2 * tokens + 1
     positions = torch.randperm(rows, generator=generator, device=generator.device)[:tokens]
     position_dtype = getattr(torch, dict(key.options).get("position_dtype", "int64"))
-    return positions.to(position_dtype), q, k, _table(key, rows, rotary_dim, generator)
+    return positions.to(position_dtype), q, k, random_table(key, rows, rotary_dim, generator)
 
 
 REFERENCES = {

@@ -1,0 +1,44 @@
+"""The kernel for `cpu`."""
+
+from typing import TYPE_CHECKING
+
+import tilelang.language as T
+
+from kernelforge.frontend.dsl import Expr, PrimFunc, wide
+from kernelforge.ops.norm.problem import Arguments, Problem, as_function
+
+if TYPE_CHECKING:
+    from kernelforge.plugin import Kernel
+
+#: Squares are summed in runs of this many, since one running sum of a long row would lose its small terms.
+_RUN = 256
+
+
+def build(kernel: "Kernel") -> PrimFunc:
+    p = Problem(kernel.family, any_strides=True)
+
+    def value(a: Arguments, *index: Expr) -> Expr:
+        return wide(a.x[index]) + wide(a.residual[index]) if p.is_fused else wide(a.x[index])
+
+    @T.macro
+    def body(a: Arguments) -> None:
+        T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
+        with T.Kernel(1):
+            T.annotate_restrict_buffers(*a.tensors)
+            cell, of_run, squares, scale = [T.alloc_local((1,), "float32") for _ in range(4)]
+            for i, j in T.grid(p.outer, p.inner):
+                squares[0] = 0
+                for run in T.serial(-(-p.cols // _RUN)):
+                    of_run[0] = 0
+                    for place in T.serial(T.min(_RUN, p.cols - run * _RUN)):
+                        cell[0] = value(a, i, j, run * _RUN + place)
+                        of_run[0] += cell[0] * cell[0]
+                    squares[0] += of_run[0]
+                scale[0] = 1 / T.sqrt(squares[0] / p.cols + a.eps)
+                for col in T.serial(p.cols):
+                    cell[0] = value(a, i, j, col)
+                    if p.is_fused:
+                        a.residual[i, j, col] = T.cast(cell[0], p.dtype)
+                    a.y[i, j, col] = p.result(cell[0], scale[0], a.weight[col], a.offset)
+
+    return as_function(p, body)

@@ -1,0 +1,63 @@
+"""What the GPU's and the CPU's kernels share: the tensors, the arithmetic, and the parameters of both ops."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import tilelang.language as T
+
+from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, size, strided, wide
+
+if TYPE_CHECKING:
+    from kernelforge.plugin import Key
+
+
+class Arguments(NamedTuple):
+    """In the fused op, y is x. In the other, there is no residual."""
+
+    x: Buffer
+    residual: Buffer
+    weight: Buffer
+    y: Buffer
+    eps: Expr
+    offset: Expr
+    processors: Expr
+
+    @property
+    def rows_read(self) -> tuple[Buffer, ...]:
+        """The tensors whose sum is normalised."""
+        return (self.x,) if self.residual is None else (self.x, self.residual)
+
+    @property
+    def tensors(self) -> tuple[Buffer, ...]:
+        return self.x, self.weight, self.y if self.residual is None else self.residual
+
+
+#: A macro that takes `Arguments`.
+Body = Any
+
+
+class Problem:
+    """The sizes and tensor parameters of a family. The strides between rows are always run-time values."""
+
+    def __init__(self, family: "Key", *, any_strides: bool) -> None:
+        self.is_fused, self.dtype = family.op == "fused_add_rms_norm", family.dtype
+        self.outer, self.inner, self.cols = size("outer"), size("inner"), family.size("cols")
+        shape, free = (self.outer, self.inner, self.cols), 3 if any_strides else 2
+        self.x, self.residual, self.y = (strided(name, shape, self.dtype, free) for name in ("x", "residual", "y"))
+        self.weight = strided("weight", (self.cols,), self.dtype, 1 if any_strides else 0)
+
+    def result(self, value: Expr, scale: Expr, weight: Expr, offset: Expr) -> Expr:
+        return T.cast(value * scale * (wide(weight) + offset), self.dtype)
+
+
+def as_function(p: Problem, body: Body) -> PrimFunc:
+    """The body with the parameters of the op that the problem is of."""
+
+    def rms_norm(x: p.x, weight: p.weight, y: p.y, eps: T.float32, offset: T.float32, processors: T.int32) -> None:
+        body(Arguments(x, None, weight, y, eps, offset, processors))
+
+    def fused_add_rms_norm(
+        x: p.x, residual: p.residual, weight: p.weight, eps: T.float32, offset: T.float32, processors: T.int32
+    ) -> None:
+        body(Arguments(x, residual, weight, x, eps, offset, processors))
+
+    return T.prim_func(fused_add_rms_norm if p.is_fused else rms_norm)
