@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Expr, PrimFunc, wide
-from kernelforge.ops.norm.problem import Arguments, Problem, as_function
+from kernelforge.ops.norm.problem import Arguments, Problem, as_function, scaled
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel
@@ -39,6 +39,6 @@ def build(kernel: "Kernel") -> PrimFunc:
                     cell[0] = value(a, i, j, col)
                     if p.is_fused:
                         a.residual[i, j, col] = T.cast(cell[0], p.dtype)
-                    a.y[i, j, col] = p.result(cell[0], scale[0], a.weight[col], a.offset)
+                    a.y[i, j, col] = T.cast(scaled(cell[0], scale[0], a.weight[col], a.offset), p.dtype)
 
     return as_function(p, body)

@@ -22,11 +22,6 @@ class Arguments(NamedTuple):
     processors: Expr
 
     @property
-    def rows_read(self) -> tuple[Buffer, ...]:
-        """The tensors whose sum is normalised."""
-        return (self.x,) if self.residual is None else (self.x, self.residual)
-
-    @property
     def tensors(self) -> tuple[Buffer, ...]:
         return self.x, self.weight, self.y if self.residual is None else self.residual
 
@@ -45,8 +40,9 @@ class Problem:
         self.x, self.residual, self.y = (strided(name, shape, self.dtype, free) for name in ("x", "residual", "y"))
         self.weight = strided("weight", (self.cols,), self.dtype, 1 if any_strides else 0)
 
-    def result(self, value: Expr, scale: Expr, weight: Expr, offset: Expr) -> Expr:
-        return T.cast(value * scale * (wide(weight) + offset), self.dtype)
+
+def scaled(value: Expr, scale: Expr, weight: Expr, offset: Expr) -> Expr:
+    return value * scale * (wide(weight) + offset)
 
 
 def as_function(p: Problem, body: Body) -> PrimFunc:

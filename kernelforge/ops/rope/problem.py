@@ -11,7 +11,7 @@ Index = tuple[Expr, ...]
 
 
 class Problem:
-    """What every op that rotates has: heads whose first `2 * half` elements are rotated in pairs, and a table of angles."""
+    """Heads whose first `2 * half` elements are rotated in pairs, and a table of angles."""
 
     def __init__(self, kernel: "Kernel") -> None:
         self.options, self.sizes = dict(kernel.family.options), dict(kernel.family.dims)

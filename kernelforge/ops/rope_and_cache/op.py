@@ -76,7 +76,7 @@ OPS = [
     Op(
         name="rope_and_cache",
         summary="Normalise each head of query and key where a weight is given, rotate both in place, and store key and"
-        " value in the caches at slots. A slot is page * page_size + offset, and one outside the caches stores nothing.",
+        " value in the caches at slots. A slot is page * page_size + offset. One outside the caches stores nothing.",
         dims=(
             Dim("tokens", ranged=True),
             Dim("q_heads"),
