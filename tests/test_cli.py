@@ -22,7 +22,10 @@ def test_check_and_ops_need_no_compiler_and_no_torch():
         "gla_decode": 17,
         "gla_decode_inplace": 5,
         "grouped_gemm": 8,
+        "llama-3-8b": 10,
+        "llama-3.2-1b": 10,
         "moe": 3,
+        "qwen3-8b": 10,
         "rope": 12,
         "rotary_embedding": 4,
     }

@@ -11,18 +11,36 @@ from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, print_json
 from kernelforge.frontend.declaration import FLOAT_DTYPES
 from kernelforge.frontend.loader import available_ops, load_folders
-from kernelforge.integrations.huggingface.suggest import suggest_from_model
+from kernelforge.integrations.huggingface.suggest import ENGINES, suggest_from_model
 from kernelforge.spec.from_misses import suggest_from_misses
 from kernelforge.store.cache import Cache
+
+
+def _is_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT
 
 
 @click.command()
 @click.argument("logs", metavar="[MISS_LOG]...", nargs=-1, type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
     "--model",
-    type=click.Path(path_type=Path),
-    metavar="DIR_OR_CONFIG_JSON",
-    help="In place of logs: a Hugging Face model on this machine, such as a Llama, Qwen, Gemma or DeepSeek.",
+    type=click.Path(),
+    metavar="MODEL",
+    help="In place of logs: a Hugging Face model on this machine, such as a Llama, Qwen, Gemma or DeepSeek."
+    " Give its folder, its config.json, or its id in the Hugging Face cache.",
+)
+@click.option(
+    "--engine",
+    type=click.Choice(ENGINES, case_sensitive=False),
+    help="Give what the vLLM plug-in asks for, or add the norms and products of a Llama in transformers.",
+)
+@click.option(
+    "--block-size",
+    type=click.IntRange(1),
+    default=16,
+    show_default=True,
+    metavar="N",
+    help="vLLM's --block-size: the tokens in a page of its KV cache.",
 )
 @click.option(
     "--max-tokens",
@@ -40,7 +58,9 @@ from kernelforge.store.cache import Cache
 @options.common
 def suggest(
     logs: Sequence[Path],
-    model: Path | None,
+    model: str | None,
+    engine: str | None,
+    block_size: int,
     max_tokens: int,
     tp: int,
     dtype: str | None,
@@ -53,11 +73,15 @@ def suggest(
         raise click.UsageError("give either miss logs or --model")
     if model and plugins:
         raise click.UsageError("--plugin goes with miss logs")
+    if engine != "vllm" and _is_given("block_size"):
+        raise click.UsageError("--block-size goes with --engine vllm")
     if model:
-        suggestion = suggest_from_model(model, tokens=max_tokens, tp=tp, dtype=dtype)
+        suggestion = suggest_from_model(
+            model, tokens=max_tokens, tp=tp, dtype=dtype, engine=engine, page_size=block_size
+        )
     else:
-        for name in ("max_tokens", "tp", "dtype"):
-            if click.get_current_context().get_parameter_source(name) != ParameterSource.DEFAULT:
+        for name in ("engine", "max_tokens", "tp", "dtype"):
+            if _is_given(name):
                 raise click.UsageError(f"--{name.replace('_', '-')} goes with --model")
         suggestion = suggest_from_misses(logs, available_ops(load_folders(plugins)), plugins)
 

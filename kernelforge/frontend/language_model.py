@@ -30,21 +30,70 @@ class FeedForward(NamedTuple):
     inputs_first: bool = False
 
 
+class Product(NamedTuple):
+    """A dense layer, whose weight is [outputs, inputs]."""
+
+    outputs: int
+    inputs: int
+
+
+class Norm(NamedTuple):
+    """An RMS norm."""
+
+    width: int
+    #: Whether it first adds its input to the residual stream.
+    adds: bool = False
+
+
+class Attention(NamedTuple):
+    """Attention of one new token for each sequence, over a paged cache."""
+
+    q_heads: int
+    kv_heads: int
+    head_size: int
+
+
 class Model(NamedTuple):
-    """The share of one GPU."""
+    """One GPU's share of the parts that the program which runs the model asks kernelforge for."""
 
     dtype: str
     #: The most tokens in one forward pass.
     tokens: int
     hidden: int
-    rotaries: tuple[Rotary, ...]
-    feed_forwards: tuple[FeedForward, ...]
     #: The key or the file that shows its weights to be quantised, if one does.
     quantised_by: str | None
+    #: Whether each residual connection is a call of its own.
+    adds_residuals: bool = False
+    rotaries: tuple[Rotary, ...] = ()
+    #: Those whose activation is a call of its own.
+    feed_forwards: tuple[FeedForward, ...] = ()
+    norms: tuple[Norm, ...] = ()
+    products: tuple[Product, ...] = ()
+    #: Gate and up projections with their SiLU. Each has half as many outputs as its weight has rows.
+    gated_products: tuple[Product, ...] = ()
+    #: Those that also store the keys and values in a paged cache.
+    cached_rotaries: tuple[Rotary, ...] = ()
+    attentions: tuple[Attention, ...] = ()
+    #: The tokens in a page of that cache.
+    page_size: int = 0
+    #: Whether the activation is tuned at `TOKEN_POINTS`, and not at every power of two.
+    has_few_points: bool = False
+
+
+class Tuned(NamedTuple):
+    """A variant, with the sizes of its first ranged dimension to tune at. They are the same for all of an op's."""
+
+    variant: Variant
+    points: tuple[int, ...]
 
 
 #: A variant to build, or a part of the model that the family cannot serve, and why.
-Need = Variant | str
+Need = Variant | Tuned | str
+
+#: As `transformers` names SiLU.
+SILU = ("silu", "swish")
+#: For an op with a row for each token, whose best config changes slowly: decode steps, and then prompts.
+TOKEN_POINTS = (1, 8, 64, 512, 8192)
 
 
 def up_to(op: str, dtype: str, options: Mapping[str, str] | None = None, /, **sizes: int) -> Variant:

@@ -1,6 +1,7 @@
 """A spec that kernelforge proposes, and its YAML."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import yaml
@@ -11,6 +12,9 @@ from kernelforge.spec.reader import VERSION
 
 #: Each dimension with its values, which multiply out.
 _Shape = tuple[tuple[str, tuple[Span, ...]], ...]
+#: For an op, a ranged dimension and the sizes to tune it at.
+TuneAt = Mapping[str, tuple[str, tuple[int, ...]]]
+_DEFAULT_POINTS: TuneAt = MappingProxyType({})
 
 
 class Suggestion(NamedTuple):
@@ -20,6 +24,7 @@ class Suggestion(NamedTuple):
     targets: tuple[str, ...]
     left_out: tuple[str, ...]
     plugins: tuple[str, ...] = ()
+    tune_at: TuneAt = _DEFAULT_POINTS
 
     def to_yaml(self) -> str:
         comments = list(self.notes)
@@ -32,7 +37,7 @@ class Suggestion(NamedTuple):
                 lines.append(f"targets: [{', '.join(self.targets)}]")
             if self.plugins:
                 lines.append(f"plugins: [{', '.join(map(_quoted, self.plugins))}]")
-            lines += ["kernels:", *(f"  {line}" for line in entry_lines(self.variants))]
+            lines += ["kernels:", *(f"  {line}" for line in entry_lines(self.variants, self.tune_at))]
         return "".join(f"{line}\n" for line in lines)
 
 
@@ -60,7 +65,7 @@ def _merged(variants: Iterable[Variant]) -> tuple[_Shape, ...]:
     return tuple(sorted(shapes))
 
 
-def entry_lines(variants: Iterable[Variant]) -> list[str]:
+def entry_lines(variants: Iterable[Variant], tune_at: TuneAt = _DEFAULT_POINTS) -> list[str]:
     """The items of `kernels:` that give exactly these variants."""
     forms: dict[tuple[str, Options, str], list[Variant]] = {}
     for variant in sorted(set(variants)):
@@ -77,4 +82,7 @@ def entry_lines(variants: Iterable[Variant]) -> list[str]:
         lines.append("  shapes:")
         for shape in shapes:
             lines.append(f"    - {_mapping((name, _one_or_list(spans)) for name, spans in shape)}")
+        if op in tune_at:
+            name, points = tune_at[op]
+            lines.append(f"  tune_at: {_mapping([(name, _one_or_list(points))])}")
     return lines

@@ -11,6 +11,7 @@ from kernelforge.spec.sizes import MAX_SIZE
 
 _MOST_BYTES = 16 << 20
 _MOST_LAYERS = 4096
+MODEL_FORMS = "--model takes a config.json on this machine, its folder, or a model's id in the Hugging Face cache"
 
 
 class ModelConfig(NamedTuple):
@@ -92,7 +93,7 @@ def read_config(path: Path) -> ModelConfig:
             data = file.read(_MOST_BYTES + 1)
         document = json.loads(data) if len(data) <= _MOST_BYTES else None
     except OSError as error:
-        raise config.error(f"{error.strerror}; --model takes a config.json on this machine, or its folder") from None
+        raise config.error(f"{error.strerror}; {MODEL_FORMS}") from None
     except (RecursionError, ValueError) as error:
         raise config.error(f"this is not JSON: {error}") from None
     if not isinstance(document, dict):

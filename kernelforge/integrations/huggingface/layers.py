@@ -35,7 +35,7 @@ def _rotated_share(config: ModelConfig) -> float:
     return float(share)
 
 
-def _whole_heads(config: ModelConfig, tp: int, is_neox: bool = True) -> Rotary:
+def whole_heads(config: ModelConfig, tp: int, is_neox: bool = True) -> Rotary:
     heads, q_heads = config.size("num_attention_heads"), config.share("num_attention_heads", tp)
     kv_heads = heads if config.get("num_key_value_heads") is None else config.size("num_key_value_heads")
     if kv_heads % tp and tp % kv_heads:
@@ -58,7 +58,7 @@ def _undisputed(config: ModelConfig, rotary: Rotary) -> Rotary | str:
 
 def whole_rope(config: ModelConfig, tp: int, is_neox: bool = True) -> Rotaries:
     """Every lane of a head is rotated."""
-    rotary, parameters = _whole_heads(config, tp, is_neox), rope_parameters(config)
+    rotary, parameters = whole_heads(config, tp, is_neox), rope_parameters(config)
     # Some types have a section of parameters for each kind of layer.
     sections = [parameters.section(name) for name, value in parameters.values.items() if isinstance(value, dict)]
     if any(_rotated_share(each) != 1 for each in (config, *sections)):
@@ -69,7 +69,7 @@ def whole_rope(config: ModelConfig, tp: int, is_neox: bool = True) -> Rotaries:
 
 def partial_rope(config: ModelConfig, tp: int, is_neox: bool = True) -> Rotaries:
     """The first lanes of a head are rotated."""
-    rotary, parameters = _whole_heads(config, tp, is_neox), rope_parameters(config)
+    rotary, parameters = whole_heads(config, tp, is_neox), rope_parameters(config)
     if (parameters.get("rope_type") or parameters.get("type")) == "proportional":
         yield _PROPORTIONAL
     else:

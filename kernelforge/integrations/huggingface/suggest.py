@@ -1,14 +1,15 @@
 """From a Hugging Face `config.json` to the spec that its model needs."""
 
 import os
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 
 from kernelforge.errors import quote
 from kernelforge.frontend.declaration import FLOAT_DTYPES
-from kernelforge.frontend.language_model import FeedForward, Model, Need, Rotary, needs_of
+from kernelforge.frontend.language_model import FeedForward, Model, Need, Rotary, Tuned, needs_of
 from kernelforge.frontend.loader import known_ops
 from kernelforge.integrations.huggingface.config import ModelConfig, read_config
+from kernelforge.integrations.huggingface.engines import in_transformers, in_vllm
+from kernelforge.integrations.huggingface.hub_cache import find_model
 from kernelforge.integrations.huggingface.layers import layer_overrides, rope_parameters
 from kernelforge.integrations.huggingface.model_types import (
     DEFAULT_TEXT_TYPES,
@@ -20,8 +21,15 @@ from kernelforge.integrations.huggingface.model_types import (
 from kernelforge.keys import Variant
 from kernelforge.spec.sizes import variant_problem
 from kernelforge.spec.suggestion import Suggestion
+from kernelforge.targets import TARGETS
 
-_NO_OPS = "attention, norms, embeddings, dense products and any routing of tokens: kernelforge has no op for them"
+#: What each engine keeps, whatever the model.
+_NOT_ASKED_FOR = {
+    None: "attention, norms and dense products, which need --engine, and embeddings and any routing of tokens",
+    "transformers": "attention, embeddings, and the products of a long prompt: they stay with torch",
+    "vllm": "embeddings, sampling, and the attention and products of a prefill: they stay with vLLM",
+}
+ENGINES = tuple(filter(None, _NOT_ASKED_FOR))
 _QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
 #: Some quantisers leave the config as it was, and write one of these beside it.
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json", "quantization_config.json")
@@ -97,20 +105,45 @@ def _quantised_by(whole: ModelConfig, text: ModelConfig) -> str | None:
     return next(iter(keys + files), None)
 
 
-def _checked(need: Need, config: ModelConfig) -> Need:
+def _lack_on_gpus(variant: Variant) -> str | None:
+    """Why no GPU has a kernel for a variant, if none has."""
+    op = known_ops()[variant.op]
+    if problem := variant_problem(op, variant):
+        return problem
+    family = op.signature.family(variant.lowest)
+    if not any(op.configs(family, target) for target in TARGETS.values() if target.is_cuda):
+        return "it has no GPU kernel for that"
+    return None
+
+
+def _checked(need: Need, config: ModelConfig, engine: str | None) -> Need:
     """A variant that a spec can give, or why its op is left out. Raises for sizes that no such model can have."""
     if isinstance(need, str):
         return need
-    op = known_ops()[need.op]
-    if need.dtype not in op.dtypes:
-        return f"{op.name}: it takes {', '.join(op.dtypes)}, and not {need.dtype}"
-    if problem := variant_problem(op, need):
+    variant = need.variant if isinstance(need, Tuned) else need
+    op = known_ops()[variant.op]
+    if variant.dtype not in op.dtypes:
+        return f"{op.name}: it takes {', '.join(op.dtypes)}, and not {variant.dtype}"
+    if engine == "vllm":
+        # vLLM runs models whose sizes an op does not take, and keeps those layers.
+        lack = _lack_on_gpus(variant)
+        return f"{op.name} {variant}: {lack}" if lack else need
+    if problem := variant_problem(op, variant):
         raise config.error(problem)
     return need
 
 
-def suggest_from_model(path: Path, *, tokens: int, tp: int, dtype: str | None) -> Suggestion:
-    whole = read_config(path)
+def _suggestion(notes: Sequence[str], needs: Sequence[Need], left_out: Iterable[str]) -> Suggestion:
+    tuned = [need for need in needs if isinstance(need, Tuned)]
+    variants = {need for need in needs if isinstance(need, Variant)} | {need.variant for need in tuned}
+    tune_at = {variant.op: (str(known_ops()[variant.op].signature.first_ranged), points) for variant, points in tuned}
+    return Suggestion(tuple(notes), tuple(sorted(variants)), (), tuple(dict.fromkeys(left_out)), tune_at=tune_at)
+
+
+def suggest_from_model(
+    given: str, *, tokens: int, tp: int, dtype: str | None, engine: str | None, page_size: int
+) -> Suggestion:
+    whole = read_config(find_model(given))
     name, text = _text_model(whole)
     encoders = [key for key in _ENCODER_KEYS if whole.get(key)]
     if kind := KNOWN_TYPES.get(name):
@@ -128,17 +161,31 @@ def suggest_from_model(path: Path, *, tokens: int, tp: int, dtype: str | None) -
         dtype=_dtype(dtype, whole, text),
         tokens=tokens,
         hidden=text.size("hidden_size"),
+        quantised_by=_quantised_by(whole, text),
+        adds_residuals=True,
         rotaries=tuple(dict.fromkeys(part for part in parts if isinstance(part, Rotary))),
         feed_forwards=tuple(dict.fromkeys(part for part in parts if isinstance(part, FeedForward))),
-        quantised_by=_quantised_by(whole, text),
     )
-    needs = [_checked(need, whole) for need in needs_of(model)]
-    variants = sorted({need for need in needs if isinstance(need, Variant)})
+    reasons = [part for part in parts if isinstance(part, str)]
+    flags = [f"--max-tokens {tokens}", f"--tp {tp}"]
+    if engine == "vllm":
+        if model.dtype == "float32" and not dtype:
+            # As vLLM does on every GPU that has a target.
+            model = model._replace(dtype="bfloat16")
+        model, kept = in_vllm(model._replace(page_size=page_size), name, whole, text, tp)
+        reasons += kept
+        flags = ["--engine vllm", f"--block-size {page_size}", *flags]
+    elif engine == "transformers":
+        model, kept = in_transformers(model, name, text, tp)
+        reasons += kept
+        flags = ["--engine transformers", *flags]
+    needs = [_checked(need, whole, engine) for need in needs_of(model)]
 
-    notes = [f"For a {quote(name)} model in {model.dtype}, with --max-tokens {tokens} and --tp {tp}."]
+    notes = [f"For a {quote(name)} model in {model.dtype}, with {', '.join(flags[:-1])} and {flags[-1]}."]
     if kind and (whole.get("auto_map") or text.get("auto_map")):
-        notes.append("Its config names code of its own. This is for the model that transformers builds without it.")
-    left_out = [_NO_OPS, *(reason for reason in (*parts, *needs) if isinstance(reason, str))]
+        builder = "vLLM" if engine == "vllm" else "transformers"
+        notes.append(f"Its config names code of its own. This is for the model that {builder} builds without it.")
+    left_out = [_NOT_ASKED_FOR[engine], *reasons, *(need for need in needs if isinstance(need, str))]
     if encoders:
         left_out.append(f"the layers that {', '.join(map(quote, encoders))} describe")
-    return Suggestion(tuple(notes), tuple(variants), (), tuple(dict.fromkeys(left_out)))
+    return _suggestion(notes, needs, left_out)

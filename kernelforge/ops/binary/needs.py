@@ -4,5 +4,5 @@ from kernelforge.frontend.language_model import Model, Need, up_to
 
 
 def needs(model: Model) -> Iterator[Need]:
-    """The residual connections."""
-    yield up_to("add", model.dtype, rows=model.tokens, cols=model.hidden)
+    if model.adds_residuals:
+        yield up_to("add", model.dtype, rows=model.tokens, cols=model.hidden)

@@ -1,11 +1,10 @@
 from collections.abc import Iterator
 
 from kernelforge.errors import quote
-from kernelforge.frontend.language_model import Model, Need, up_to
+from kernelforge.frontend.language_model import SILU, TOKEN_POINTS, Model, Need, Tuned, up_to
 
 _OPS = {
-    "silu": "silu_and_mul",
-    "swish": "silu_and_mul",
+    **dict.fromkeys(SILU, "silu_and_mul"),
     "gelu": "gelu_and_mul",
     "gelu_python": "gelu_and_mul",
     "gelu_accurate": "gelu_tanh_and_mul",
@@ -19,6 +18,8 @@ _OPS = {
 def needs(model: Model) -> Iterator[Need]:
     for layer in model.feed_forwards:
         if layer.activation in _OPS:
-            yield up_to(_OPS[layer.activation], model.dtype, rows=model.tokens * layer.rows_per_token, cols=layer.width)
+            rows = model.tokens * layer.rows_per_token
+            variant = up_to(_OPS[layer.activation], model.dtype, rows=rows, cols=layer.width)
+            yield Tuned(variant, TOKEN_POINTS) if model.has_few_points else variant
         elif layer.activation:
             yield f"the activation {quote(layer.activation)}: no gated op computes it"
