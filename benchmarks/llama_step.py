@@ -1,8 +1,9 @@
-"""A decode step of Llama-3-8B's layers with random weights, before and after the patch of examples/llama.py.
+"""A decode step of Llama-3-8B's layers with random weights, before and after `patch` of examples/llama.py.
 
 Usage: python -m benchmarks.llama_step
 
-The patch also joins the gate and up projections, so a third model does only that, to show what the kernels add.
+The patch replaces RoPE and the activation. It also joins the gate and up projections, so a third model does only that,
+to show what the kernels add.
 """
 
 import copy

@@ -1,15 +1,17 @@
-"""Run a Llama model of `transformers` with its RoPE and its gated activation served by kernelforge.
+"""Run a Llama model of `transformers` with its RoPE, gated activation, norms and products served by kernelforge.
 
     hf download HuggingFaceTB/SmolLM2-135M-Instruct --local-dir smol --include '*.json' --include '*.safetensors'
-    kernelforge suggest --model smol --dtype float32 --max-tokens 2048 > smol.yaml
+    kernelforge suggest --model smol --engine transformers --dtype float32 --max-tokens 2048 > smol.yaml
     kernelforge build smol.yaml
     python examples/llama.py smol "What is a GPU kernel?"
 
-In your own program, call `patch(model, kernelforge.load())` once the model is on its device.
+In your own program, call `patch(model, kernelforge.load())` once the model is on its device. That replaces RoPE and
+the activation, for which a spec needs no `--engine`. `patch_norms` and `patch_products` may follow it.
 """
 
 import argparse
 import sys
+import types
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from transformers.models.llama import modeling_llama
 import kernelforge
 
 stock_rotation = modeling_llama.apply_rotary_pos_emb
+#: The products are built for the few rows of a decode step. Those of a long prompt stay with torch.
+MOST_ROWS = 64
 
 
 class GatedMLP(nn.Module):
@@ -82,6 +86,79 @@ def patch(model: Any, kernels: kernelforge.Kernels) -> None:
     modeling_llama.apply_rotary_pos_emb = rotation
 
 
+class Norm(nn.Module):
+    def __init__(self, stock: Any, kernels: kernelforge.Kernels) -> None:
+        super().__init__()
+        self.kernels, self.weight, self.eps = kernels, stock.weight, stock.variance_epsilon
+
+    def forward(self, x: Tensor) -> Any:
+        return self.kernels.rms_norm(x, self.weight, eps=self.eps)
+
+    def after_adding(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """The norm of their sum, in the place of x, and the sum."""
+        # The kernel writes the sum over the residual, which may be the caller's embeddings or a kept hidden state.
+        total = residual.clone()
+        self.kernels.fused_add_rms_norm(x, total, self.weight, eps=self.eps)
+        return x, total
+
+
+def layer_forward(layer: Any, hidden_states: Tensor, **for_attention: Any) -> Any:
+    """The stock layer's steps, with the first residual connection inside the second norm."""
+    attended, _ = layer.self_attn(hidden_states=layer.input_layernorm(hidden_states), **for_attention)
+    normed, residual = layer.post_attention_layernorm.after_adding(attended, hidden_states)
+    return residual + layer.mlp(normed)
+
+
+def patch_norms(model: Any, kernels: kernelforge.Kernels) -> None:
+    """Call this after `patch`."""
+    body = model.base_model
+    body.norm = Norm(body.norm, kernels)
+    for layer in body.layers:
+        layer.input_layernorm = Norm(layer.input_layernorm, kernels)
+        layer.post_attention_layernorm = Norm(layer.post_attention_layernorm, kernels)
+        layer.forward = types.MethodType(layer_forward, layer)
+
+
+def has_few_rows(x: Tensor) -> bool:
+    return x.numel() <= MOST_ROWS * x.shape[-1]
+
+
+class Linear(nn.Module):
+    def __init__(self, stock: nn.Linear, kernels: kernelforge.Kernels) -> None:
+        super().__init__()
+        self.kernels, self.weight, self.bias = kernels, stock.weight, stock.bias
+
+    def forward(self, x: Tensor) -> Any:
+        if has_few_rows(x):
+            return self.kernels.linear(x, self.weight, self.bias)
+        return nn.functional.linear(x, self.weight, self.bias)
+
+
+class FusedMLP(nn.Module):
+    """`gated_linear` is the joined product and the activation in one kernel."""
+
+    def __init__(self, joined: GatedMLP, kernels: kernelforge.Kernels) -> None:
+        super().__init__()
+        self.kernels, self.joined = kernels, joined
+
+    def forward(self, x: Tensor) -> Any:
+        if has_few_rows(x):
+            return self.joined.down_proj(self.kernels.gated_linear(x, self.joined.weight))
+        return self.joined(x)
+
+
+def patch_products(model: Any, kernels: kernelforge.Kernels) -> None:
+    """Call this after `patch`. On a GPU, the model must be in float16 or bfloat16."""
+    for parent in list(model.modules()):
+        for name, child in list(parent.named_children()):
+            if isinstance(child, nn.Linear):
+                setattr(parent, name, Linear(child, kernels))
+    # `gated_linear` takes no bias, so an MLP that has one keeps torch's product.
+    if not model.config.mlp_bias:
+        for layer in model.base_model.layers:
+            layer.mlp = FusedMLP(layer.mlp, kernels)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Answer a prompt before and after patching, and compare.")
     parser.add_argument("model", help="a folder, or a name on the Hugging Face hub")
@@ -102,6 +179,10 @@ def main() -> None:
 
     before = answer()
     patch(model, kernels)
+    patch_norms(model, kernels)
+    # Tokens are compared in float32, which the products take only on a CPU.
+    if model.device.type == "cpu":
+        patch_products(model, kernels)
     after = answer()
     print(tokenizer.decode(after, skip_special_tokens=True))
     if not torch.equal(before, after):
