@@ -24,7 +24,8 @@ from kernelforge.tuner.case import Case
 from kernelforge.tuner.device import Device
 from kernelforge.tuner.expected import scalars_to_check, timed_settings
 from kernelforge.tuner.pinned import Trials, build_trials
-from kernelforge.tuner.timing import Rival, Stopwatch, find_workload, workload_name
+from kernelforge.tuner.race import Sample
+from kernelforge.tuner.timing import Stopwatch, find_workload, workload_name
 
 _ROUNDS = 21
 Function = Callable[..., Any]
@@ -182,10 +183,14 @@ def _measure(
     reference, workload = op.reference(), find_workload(op, key, device.torch, wanted)
     stopwatch = Stopwatch(device.torch, workload.bytes_moved)
     sets = stopwatch.input_sets(workload)
-    functions = dict(ours)
+
+    def sampler(function: Function) -> Sample:
+        return stopwatch.sampler(lambda index: function(*sets[index]))
+
+    samples = {name: sampler(function) for name, function in ours.items()}
     is_torch = not isinstance(op, TracedOp) or op.checked_against
     if is_torch and not (reference.synchronises and device.target.is_cuda):
-        functions["peer", "torch"] = _at(op, key, reference.compute)
+        samples["peer", "torch"] = sampler(_at(op, key, reference.compute))
     if len(absent) < len(reference.peers):
         # Dynamo keeps only a few specialisations of one function, and then stops compiling it.
         torch.compiler.reset()
@@ -195,15 +200,14 @@ def _measure(
                 function = _at(op, key, peer.make())
                 for inputs in sets:
                     function(*inputs)
-                functions["peer", peer.name] = function
+                # A peer that runs may still be one that no graph can capture.
+                samples["peer", peer.name] = sampler(function)
             except Exception as error:
                 cause = str(error).strip().partition("\n")[0]
                 absent[peer.name] = f"failed at {key}, and was left out from there on: {type(error).__name__}: {cause}"
 
-    def rival(function: Function) -> Rival:
-        return lambda index: function(*sets[index])
-
-    times = stopwatch.measure({name: rival(function) for name, function in functions.items()}, _ROUNDS)
+    times = stopwatch.race(samples, _ROUNDS)
+    samples.clear()
     if device.target.is_cuda:
         # The memory of a graph that is gone stays reserved until this.
         torch.cuda.empty_cache()

@@ -14,6 +14,8 @@ _VLLM_VARIABLES = {
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+    # Its log would otherwise be mixed into the results of `bench --json`.
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
 }
 #: By default FlashInfer downloads the binaries that it lacks.
 _FLASHINFER_VARIABLES = {"FLASHINFER_NO_DOWNLOAD": "1"}

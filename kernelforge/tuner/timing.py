@@ -63,7 +63,8 @@ class Stopwatch:
         held: dict[int, int] = {}
         for inputs in itertools.islice(workload.sets, self.sets):
             sets.append(inputs)
-            held |= {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in inputs}
+            storages = [each.untyped_storage() for each in inputs if each is not None]
+            held |= {storage.data_ptr(): storage.nbytes() for storage in storages}
             if sum(held.values()) > self._room and 2 <= len(sets) < self.sets:
                 self.sets = self._calls = len(sets)
                 break
@@ -71,7 +72,10 @@ class Stopwatch:
 
     def measure(self, rivals: Mapping[Name, Rival], rounds: int) -> dict[Name, float]:
         """Each rival's median microseconds a call."""
-        samples = {name: self.sampler(rival) for name, rival in rivals.items()}
+        return self.race({name: self.sampler(rival) for name, rival in rivals.items()}, rounds)
+
+    def race(self, samples: Mapping[Name, Sample], rounds: int) -> dict[Name, float]:
+        """As `measure`, for what `sampler` has made of the rivals."""
         return medians(samples, rounds if self._device.type == "cuda" else min(rounds, 3))
 
     def sampler(self, rival: Rival) -> Sample:

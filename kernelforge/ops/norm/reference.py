@@ -1,8 +1,11 @@
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
+from kernelforge.ops.peers import flashinfer_module, vllm_module
 from kernelforge.plugin import Key
-from kernelforge.plugin.reference import Inputs, Reference, compiled_peer, normal
+from kernelforge.plugin.reference import Inputs, Peer, Reference, compiled_peer, normal
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -45,12 +48,58 @@ def _scalars(key: Key) -> list[dict[str, float]]:
     return [{}, {"eps": 0.5, "offset": 1.0}]
 
 
+def _vllm_norm() -> Callable[..., Tensor]:
+    """Like the peers below, it has no offset, which is 0 in the call that is timed."""
+    kernels = vllm_module("vllm._custom_ops")
+
+    def norm(x: Tensor, weight: Tensor, *, eps: float, offset: float) -> Tensor:
+        y = torch.empty_like(x)
+        kernels.rms_norm(y, x, weight, eps)
+        return y
+
+    return norm
+
+
+def _vllm_fused() -> Callable[..., None]:
+    kernels = vllm_module("vllm._custom_ops")
+    return lambda x, residual, weight, *, eps, offset: kernels.fused_add_rms_norm(x, residual, weight, eps)
+
+
+def _flashinfer_norm() -> Callable[..., Tensor]:
+    """Both of its norms use PDL where the GPU has that."""
+    kernels = flashinfer_module()
+    return lambda x, weight, *, eps, offset: kernels.rmsnorm(x, weight, eps)
+
+
+def _flashinfer_fused() -> Callable[..., None]:
+    kernels = flashinfer_module()
+    return lambda x, residual, weight, *, eps, offset: kernels.fused_add_rmsnorm(x, residual, weight, eps)
+
+
+def _is_16_bit(key: Key, inputs: Inputs) -> bool:
+    return key.dtype != "float32"
+
+
 REFERENCES = {
-    "rms_norm": Reference(rms_norm, _inputs, peers=(compiled_peer(rms_norm),), scalars=_scalars),
+    "rms_norm": Reference(
+        rms_norm,
+        _inputs,
+        peers=(
+            compiled_peer(rms_norm),
+            Peer("vLLM", "vllm", _vllm_norm),
+            Peer("FlashInfer", "flashinfer", _flashinfer_norm, _is_16_bit),
+        ),
+        scalars=_scalars,
+    ),
     "fused_add_rms_norm": Reference(
         fused_add_rms_norm,
         _inputs,
-        peers=(compiled_peer(fused_add_rms_norm), compiled_peer(_into_new_tensors, "torch.compile, not in place")),
+        peers=(
+            compiled_peer(fused_add_rms_norm),
+            compiled_peer(_into_new_tensors, "torch.compile, not in place"),
+            Peer("vLLM", "vllm", _vllm_fused),
+            Peer("FlashInfer", "flashinfer", _flashinfer_fused, _is_16_bit),
+        ),
         scalars=_scalars,
     ),
 }

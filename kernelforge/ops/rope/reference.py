@@ -1,8 +1,13 @@
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from kernelforge.ops.peers import flashinfer_module, vllm_module
 from kernelforge.plugin import Key
-from kernelforge.plugin.reference import Inputs, Reference, compiled_peer, normal
+from kernelforge.plugin.reference import Inputs, Peer, Reference, compiled_peer, normal
 
 
 def rotated(x: Tensor, rows: Tensor, is_neox: bool) -> Tensor:
@@ -69,11 +74,75 @@ def _rotary_embedding_inputs(key: Key, generator: torch.Generator) -> Inputs:
     return positions.to(position_dtype), q, k, random_table(key, rows, rotary_dim, generator)
 
 
+def _positions_in_order(shape: torch.Size, device: torch.device) -> Tensor:
+    """Those of the tokens of rope's x."""
+    batch, seq_len = (1, shape[0]) if len(shape) == 2 else shape[:2]
+    return torch.arange(seq_len, device=device).repeat(batch)
+
+
+def _vllm_rotary_embedding() -> Callable[..., None]:
+    rotate: Callable[..., None] = vllm_module("vllm._custom_ops").rotary_embedding
+    return rotate
+
+
+def _vllm_rope() -> Callable[..., None]:
+    rotate, positions_of = _vllm_rotary_embedding(), functools.cache(_positions_in_order)
+
+    def in_place(x: Tensor, table: Tensor, *, is_neox: bool) -> None:
+        positions = positions_of(x.shape, x.device)
+        rotate(positions, x.view(len(positions), -1), None, x.shape[-1], table, is_neox)
+
+    return in_place
+
+
+def flashinfer_rotary_embedding(name: str = "apply_rope_with_cos_sin_cache_inplace") -> Callable[..., Any]:
+    """It takes only float32 tables. Each is converted at its first call, which is not timed."""
+    rotate, in_float32 = getattr(flashinfer_module(), name), functools.cache(Tensor.float)
+    return lambda positions, query, key, head_size, table, is_neox: rotate(
+        positions, query, key, head_size, in_float32(table), is_neox
+    )
+
+
+def _flashinfer_rope() -> Callable[..., Any]:
+    rotate = flashinfer_rotary_embedding("apply_rope_with_cos_sin_cache")
+    positions_of = functools.cache(_positions_in_order)
+
+    def in_two_parts(x: Tensor, table: Tensor, *, is_neox: bool) -> Any:
+        """It needs a key, so the last head is passed as one."""
+        positions, head_size = positions_of(x.shape, x.device), x.shape[-1]
+        tokens = x.view(len(positions), -1)
+        return rotate(positions, tokens[:, :-head_size], tokens[:, -head_size:], head_size, table, is_neox)
+
+    return in_two_parts
+
+
+def suits_flashinfer(key: Key, inputs: Inputs) -> bool:
+    if key.op == "rope":
+        head_size = rotary_dim = key.size("head_dim")
+    else:
+        head_size, rotary_dim = key.size("head_size"), key.size("rotary_dim")
+    has_key = key.op != "rope" or key.size("heads") > 1
+    return has_key and key.dtype != "float32" and head_size in (64, 128, 256, 512) and rotary_dim % 32 == 0
+
+
 REFERENCES = {
-    "rope": Reference(rope, _rope_inputs, peers=(compiled_peer(rope),)),
+    "rope": Reference(
+        rope,
+        _rope_inputs,
+        peers=(
+            compiled_peer(rope),
+            Peer("vLLM, in place", "vllm", _vllm_rope),
+            Peer("FlashInfer", "flashinfer", _flashinfer_rope, suits_flashinfer),
+        ),
+    ),
     "rotary_embedding": Reference(
         rotary_embedding,
         _rotary_embedding_inputs,
-        peers=(compiled_peer(rotary_embedding), compiled_peer(_into_new_tensors, "torch.compile, not in place")),
+        peers=(
+            compiled_peer(rotary_embedding),
+            compiled_peer(_into_new_tensors, "torch.compile, not in place"),
+            Peer("vLLM", "vllm", _vllm_rotary_embedding),
+            Peer("FlashInfer", "flashinfer", flashinfer_rotary_embedding, suits_flashinfer),
+        ),
     ),
 }

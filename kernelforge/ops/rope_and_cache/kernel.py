@@ -63,41 +63,49 @@ class _Tiling(Tokens):
         vectors = self.head_size // self.lanes
         return True if vectors == 2 * self.turns * self.team else 2 * self.part(turn) + vector < vectors
 
+    def is_moved(self, turn: Expr, vector: Expr, whole: Expr) -> Expr:
+        """Whether a vector is loaded or stored. Unless the `whole` head is wanted, only the rotated ones are."""
+        if whole is True or self.rotation.parts == self.parts:
+            return self.is_in_head(turn, vector)
+        return T.Or(self.is_rotated(turn), T.And(whole, self.is_in_head(turn, vector)))
+
 
 @T.macro
-def _prefetch(p: _Tiling, cells: Buffer, step: Expr, tensor: Buffer, head: Index) -> None:
+def _prefetch(p: _Tiling, cells: Buffer, step: Expr, tensor: Buffer, head: Index, whole: Expr) -> None:
     if T.get_thread_binding() % min(p.rotation.per_line, p.team) == 0:
         for turn in T.unroll(p.turns):
             for vector in T.unroll(2):
-                if p.is_in_head(turn, vector):
+                if p.is_moved(turn, vector, whole):
                     T.prefetch_l2(tensor[(*head, p.start(turn, vector))])
 
 
 @T.macro
-def _load(p: _Tiling, cells: Buffer, step: Expr, tensor: Buffer, head: Index) -> None:
+def _load(p: _Tiling, cells: Buffer, step: Expr, tensor: Buffer, head: Index, whole: Expr) -> None:
     for turn in T.unroll(p.turns):
         for vector in T.unroll(2):
-            if p.is_in_head(turn, vector):
+            if p.is_moved(turn, vector, whole):
                 for lane in T.vectorized(p.lanes):
                     cells[step, turn, vector * p.lanes + lane] = tensor[(*head, p.start(turn, vector) + lane)]
 
 
 @T.macro
-def _store(p: _Tiling, cells: Buffer, step: Expr, tensor: Buffer, head: Index) -> None:
+def _store(p: _Tiling, cells: Buffer, step: Expr, tensor: Buffer, head: Index, whole: Expr) -> None:
     for turn in T.unroll(p.turns):
         for vector in T.unroll(2):
-            if p.is_in_head(turn, vector):
+            if p.is_moved(turn, vector, whole):
                 for lane in T.vectorized(p.lanes):
                     tensor[(*head, p.start(turn, vector) + lane)] = cells[step, turn, vector * p.lanes + lane]
 
 
 @T.macro
-def _move_heads(p: _Tiling, move: Move, cells: Buffer, tensor: Buffer, token: Index, first: Expr) -> None:
+def _move_heads(
+    p: _Tiling, move: Move, cells: Buffer, tensor: Buffer, token: Index, first: Expr, whole: Expr = True
+) -> None:
     """For a team's heads, which start at `first`. In a cache, `token` is a page and an offset."""
     heads = int(tensor.shape[2])
     for step in T.unroll(p.steps):
         if heads % p.steps == 0 or first + step < heads:
-            move(p, cells, step, tensor, (*token, first + step))
+            move(p, cells, step, tensor, (*token, first + step), whole)
 
 
 @T.macro
@@ -106,13 +114,13 @@ def _move_inputs(
 ) -> None:
     """For a team's heads, and for the weights of their norm. `place` is the team's among those of its token."""
     if place < p.q_teams:
-        _move_heads(p, move, cells, a.query, token, first)
+        _move_heads(p, move, cells, a.query, token, first, is_given(a.q_norm))
         if is_given(a.q_norm):
-            move(p, weights, 0, a.q_norm, ())
+            move(p, weights, 0, a.q_norm, (), True)
     elif place < p.q_teams + p.kv_teams:
         _move_heads(p, move, cells, a.key, token, first)
         if is_given(a.k_norm):
-            move(p, weights, 0, a.k_norm, ())
+            move(p, weights, 0, a.k_norm, (), True)
     else:
         _move_heads(p, move, cells, a.value, token, first)
 
@@ -223,9 +231,9 @@ def _by_heads(p: _Tiling, a: Arguments, pdl: bool) -> None:
 
         if has_token:
             if is_query:
-                _move_heads(p, _store, cells, a.query, (run, token), first)
+                _move_heads(p, _store, cells, a.query, (run, token), first, is_given(a.q_norm))
             elif not is_value:
-                _move_heads(p, _store, cells, a.key, (run, token), first)
+                _move_heads(p, _store, cells, a.key, (run, token), first, is_given(a.k_norm))
                 if p.is_in_cache(slot):
                     _move_heads(p, _store, cells, a.key_cache, p.place_of(slot), first)
             elif p.is_in_cache(slot):
