@@ -17,6 +17,7 @@ _C_PLACES = {
     "passed": "!call->tensors[{number}].is_absent",
     "empty": "kf_is_empty(&call->tensors[{number}])",
     "real": "call->scalars[{number}].real",
+    "none": "call->is_none[{number}]",
     "integer": "call->scalars[{number}].integer",
     "multiprocessors": "(int64_t)call->multiprocessors",
     "resident_blocks": "kf_resident_blocks(call, {number})",
@@ -107,6 +108,8 @@ def _describe(names: Names, guard: Expr) -> str:
             return place
         if place.kind == "passed":
             return f"{names.tensors[place.number]} is not None"
+        if place.kind == "none":
+            return f"{names.scalars[place.number]} is None"
         if place.kind in _OF_TENSORS:
             axis = "" if place.kind == "data" else f"[{place.axis}]"
             return f"{names.tensors[place.number]}.{place.kind}{axis}"

@@ -104,15 +104,22 @@ class Scope:
         raise BuildError(f"the launcher cannot compute `{node}` from a call's sizes, strides and scalars")
 
 
-def _split(function: Node) -> tuple[list[Node], list[Node]]:
-    """Its tensors and its numbers."""
+def _split(signature: Signature, function: Node) -> tuple[list[Node], list[Node], dict[int, Node]]:
+    """Its tensors, its numbers, and by a scalar's place, any flag that asks whether that one is None."""
     buffers = [function.buffer_map[param] for param in function.params if param in function.buffer_map]
-    return buffers, [param for param in function.params if param not in function.buffer_map]
+    numbers = [param for param in function.params if param not in function.buffer_map]
+    flags = {
+        place: number
+        for place, (name, scalar) in enumerate(signature.typed_scalars.items())
+        for number in numbers[len(signature.scalars) :]
+        if scalar.optional and (str(number.name), str(number.dtype)) == (f"{name}_is_none", "bool")
+    }
+    return buffers, [number for number in numbers if not any(map(number.same_as, flags.values()))], flags
 
 
 def check_parameters(signature: Signature, form: Form, function: Node, *, is_cuda: bool) -> None:
     """A kernel takes the op's tensors in order, then its scalars, then optionally the multiprocessor count."""
-    buffers, numbers = _split(function)
+    buffers, numbers, _ = _split(signature, function)
     for place, (name, buffer) in enumerate(zip(signature.tensors, buffers, strict=False)):
         for earlier in range(place):
             if buffers[earlier].data.same_as(buffer.data):
@@ -149,12 +156,14 @@ def _check_tensor(name: str, tensor: Tensor, buffer: Node, *, is_cuda: bool) -> 
 
 def bind_parameters(scope: Scope, signature: Signature, form: Form, function: Node) -> None:
     """Define the function's variables, and require what its tensors and its assumptions state."""
-    buffers, numbers = _split(function)
+    buffers, numbers, flags = _split(signature, function)
     for index, (scalar, number) in enumerate(zip(signature.scalar_types, numbers, strict=False)):
         value: Expr = Place("real" if scalar.python_type is float else "integer", index)
         scope.define(number, value)
-        # None reaches the kernel as 0. A tiny number must not be rounded to mean that.
-        if scalar.optional and str(number.dtype) == "float32":
+        if index in flags:
+            scope.define(flags[index], Place("none", index))
+        elif scalar.optional and str(number.dtype) == "float32":
+            # None reaches the kernel as 0. A tiny number must not be rounded to mean that.
             scope.require("||", apply("==", value, 0), apply("!=", apply("cast", "float", value), 0))
     if len(numbers) > len(signature.scalars):
         scope.define(numbers[-1], Place("multiprocessors"))

@@ -252,9 +252,11 @@ class Signature(NamedTuple):
         return found
 
     def violation(self, sizes: Mapping[str, int]) -> Violation | None:
-        for name, _, _, multiple, at_most in self.dims:
+        for name, _, _, multiple, at_most, other in self.dims:
             if sizes[name] % multiple:
                 return Violation((name,), f"{name}={sizes[name]} must be a multiple of {multiple}")
+            if other and (sizes[name] % sizes[other] if sizes[other] else sizes[name]):
+                return Violation((name, other), f"{name}={sizes[name]} must be a multiple of {other}={sizes[other]}")
             if at_most and sizes[name] > sizes.get(at_most, sizes[name]):
                 return Violation((name, at_most), f"{name}={sizes[name]} must be at most {at_most}={sizes[at_most]}")
         return None
@@ -302,8 +304,8 @@ class Signature(NamedTuple):
             {"dtype": form.dtype, "options": dict(form.options), "tensors": [t._asdict() for t in form.tensors]}
             for form in self.forms
         ]
-        data = {**self._asdict(), "forms": forms}
-        for field in ("dims", "keywords", "scalar_types"):
+        data = {**self._asdict(), "forms": forms, "dims": [dim.to_json() for dim in self.dims]}
+        for field in ("keywords", "scalar_types"):
             data[field] = [each._asdict() for each in data[field]]
         data["function"] = self.function and self.function._asdict()
         return {name: value for name, value in data.items() if value or name not in self._field_defaults}

@@ -23,6 +23,12 @@ class Dim(NamedTuple):
     multiple: int = 1
     #: The name of a dimension that it may not exceed.
     at_most: str | None = None
+    #: The name of a dimension that it must be a multiple of. Neither may be ranged.
+    multiple_of: str | None = None
+
+    def to_json(self) -> Json:
+        """`multiple_of` stands only where it is set, so that other declarations keep their digests."""
+        return {name: value for name, value in self._asdict().items() if name != "multiple_of" or value}
 
 
 class Tensor(NamedTuple):

@@ -42,6 +42,7 @@ bool kf_read_scalar(kf_call *call, int index, const kf_scalar *wanted, const TVM
       call->scalars[index].integer = value->v_int64 != 0;
       return value->type_index == kTVMFFIBool;
     default:
+      call->is_none[index] = value->type_index == kTVMFFINone;
       if (value->type_index == kTVMFFIFloat) call->scalars[index].real = value->v_float64;
       else if (value->type_index == kTVMFFIInt) call->scalars[index].real = (double)value->v_int64;
       else if (value->type_index == kTVMFFINone && wanted->kind == KF_REAL_OR_NONE) call->scalars[index].real = 0;

@@ -39,6 +39,7 @@ typedef struct {
     double real;
     int64_t integer; /* or a boolean */
   } scalars[KF_MAX_SCALARS];
+  bool is_none[KF_MAX_SCALARS]; /* for each float among them */
   int64_t dims[KF_MAX_DIMS];
   const struct kf_shape *shapes[KF_MAX_TENSORS]; /* in which each tensor was passed */
   int device;
