@@ -3,3 +3,5 @@
 WARP = 32
 #: The widest load or store of one thread.
 VECTOR_BYTES = 16
+#: The rows of one WGMMA.
+SLAB = 64

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import PrimFunc, wide
-from kernelforge.ops.grouped_gemm.problem import MOST_ROWS, Problem, far
+from kernelforge.ops.by_hand import MOST_ROWS, far
+from kernelforge.ops.grouped_gemm.problem import Problem
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel

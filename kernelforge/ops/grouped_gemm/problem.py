@@ -8,25 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Expr, strided
-from kernelforge.ops.hardware import VECTOR_BYTES
+from kernelforge.ops.by_hand import Index
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Key
 
-VECTOR = VECTOR_BYTES // 2  # in elements
 _SECTOR = 16  # elements in the 32 bytes that L2 moves at once
-SLAB = 64  # the rows of one WGMMA
-#: TileLang's options for a kernel that states its own bounds, barriers and pipeline.
-BY_HAND = {
-    "tl.disable_warp_specialized": True,
-    "tl.disable_thread_storage_sync": True,
-    "tl.disable_safe_memory_legalize": True,
-    "tl.disable_shared_memory_reuse": True,
-    "tl.disable_buffer_init_check": True,
-}
-#: Row numbers are 32-bit, and a tile may reach past the last row.
-MOST_ROWS = 2**31 - 2**12
-Index = tuple[Expr, ...]
 
 
 class Tile(NamedTuple):
@@ -90,12 +77,3 @@ class Problem:
 
     def in_c(self, group: Expr, height: Expr, width: Expr) -> Index:
         return (group, height, width) if self.sums_rows else (height, width)
-
-
-def span(first: Expr, size: int) -> slice:
-    return slice(first, first + size)
-
-
-def far(index: Index) -> Index:
-    """An index into a tensor that may have more than 2^31 elements."""
-    return tuple(T.cast(part, "int64") for part in index)

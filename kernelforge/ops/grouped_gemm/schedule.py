@@ -6,8 +6,8 @@ from typing import NamedTuple
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr
-from kernelforge.ops.grouped_gemm.problem import SLAB, Problem, Tile
-from kernelforge.ops.hardware import WARP
+from kernelforge.ops.grouped_gemm.problem import Problem, Tile
+from kernelforge.ops.hardware import SLAB, WARP
 
 _BAND = 16  # tiles high
 

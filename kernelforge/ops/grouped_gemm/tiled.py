@@ -8,7 +8,8 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned
-from kernelforge.ops.grouped_gemm.problem import BY_HAND, MOST_ROWS, Index, Problem, Tile, far
+from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, Index, far
+from kernelforge.ops.grouped_gemm.problem import Problem, Tile
 from kernelforge.ops.grouped_gemm.schedule import Tiling, for_each_tile
 
 

@@ -7,12 +7,12 @@ import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from kernelforge.frontend.dsl import Buffer, Expr
-from kernelforge.ops.grouped_gemm.problem import SLAB, VECTOR, span
+from kernelforge.ops.by_hand import TYPE_NAMES, VECTOR, span
+from kernelforge.ops.hardware import SLAB
 
 LINE = 64  # elements in 128 bytes, the width of the swizzle
 _DEPTH = 16  # of one instruction
 _SWIZZLE_128 = 1
-_TYPE_NAMES = {"float16": "fp16", "bfloat16": "bf16"}
 
 
 def alloc_lines(count: int, dtype: str) -> Buffer:
@@ -93,8 +93,8 @@ def multiply_add(a: Operand, b: Operand, stage: Expr, slab: Expr, sums: Buffer, 
             f"m{SLAB}n{b.size}k{_DEPTH}",
             a.along_depth,
             b.along_depth,
-            _TYPE_NAMES[a.dtype],
-            _TYPE_NAMES[b.dtype],
+            TYPE_NAMES[a.dtype],
+            TYPE_NAMES[b.dtype],
             "fp32",
             a.descriptor.data,
             a.offset(stage, slab * SLAB, part * _DEPTH),

@@ -1,0 +1,1 @@
+"""Attention of one new token for each sequence, over a paged cache."""

@@ -1,0 +1,208 @@
+"""One warp's attention over a run of tiles, for up to 16 query heads of one key head. It waits for no other warp."""
+
+import math
+
+import tilelang.language as T
+
+from kernelforge.frontend.dsl import Buffer, Expr, wide
+from kernelforge.ops.attention.problem import LOWEST, Problem
+from kernelforge.ops.attention.schedule import TILE, Schedule
+from kernelforge.ops.by_hand import VECTOR, far, warp_multiply_add
+from kernelforge.ops.hardware import WARP
+
+#: The rows of mma.sync.
+HEADS_A_WARP = 16
+_DEPTH = 16
+#: Weights are this power of two too large, and so is their total. Otherwise small ones would vanish in float16.
+_HEADROOM = {"float16": 14.0, "bfloat16": 0.0}
+
+
+def padded_head(p: Problem) -> int:
+    return -(-p.head_size // _DEPTH) * _DEPTH
+
+
+@T.meta_class
+class Attention:
+    """Lane 4g + t holds the query heads g and g + 8, and of every 8 tokens or elements those at 2t and 2t + 1.
+
+    Tensor cores take the softmax's weights in 16 bits, which would lose most of a result's last place. So each weight
+    goes in as two numbers: its rounding, and what that left out. With up to 8 heads, both fit in one instruction.
+    """
+
+    def __init__(self, p: Problem, unit: Expr, warps: int, stages: int, lanes: int, name: str) -> None:
+        self._p, self._stages, self._lanes, self._size = p, stages, lanes, padded_head(p)
+        self._halves = 1 if p.ratio <= 8 else 2
+        groups = -(-p.ratio // HEADS_A_WARP)
+        self.kv_head, self._first_head = unit // groups, unit % groups * HEADS_A_WARP
+        thread = T.get_thread_binding()
+        self._warp, self._lane = thread // WARP, thread % WARP
+        # Padding puts each of 8 rows in other banks.
+        self._tiles = T.alloc_shared((warps, stages, 2, TILE, self._size + VECTOR), p.dtype)
+        self._query = T.alloc_local((self._size // 2,), p.dtype)
+        self._operand, self._weights = T.alloc_local((8,), p.dtype), T.alloc_local((8 * self._halves,), p.dtype)
+        self._scores, self._sums = T.alloc_local((8,), "float32"), T.alloc_local((self._size // 2,), "float32")
+        self._peak, self._total = (T.alloc_local((self._halves,), "float32") for _ in range(2))
+
+    def _head(self, half: Expr) -> tuple[Expr, Expr]:
+        """One of this lane's query heads, and whether there is such a one."""
+        within = self._first_head + half * 8 + self._lane // 4
+        return self.kv_head * self._p.ratio + within, within < self._p.ratio
+
+    @T.inline
+    def _begin(self, query: Buffer, sequence: Expr) -> None:
+        for at in T.unroll(self._size // 2):
+            self._query[at] = 0
+            self._sums[at] = 0
+        for half in T.unroll(self._halves):
+            self._peak[half] = LOWEST
+            self._total[half] = 0
+            head, exists = self._head(half)
+            for eight in T.unroll(self._size // 8):
+                column = eight * 8 + self._lane % 4 * 2
+                if self._lanes > 1:
+                    if exists and eight * 8 < self._p.head_size:
+                        for at in T.vectorized(2):
+                            self._query[eight * 4 + half * 2 + at] = query[(*far((sequence, head)), column + at)]
+                else:
+                    for at in T.unroll(2):
+                        if exists and column + at < self._p.head_size:
+                            self._query[eight * 4 + half * 2 + at] = query[far((sequence, head, column + at))]
+
+    @T.inline
+    def _request(self, cache: Buffer, kind: int, stage: Expr, work: Schedule, tile: Expr, page: Expr) -> None:
+        """Tokens that are left out arrive as zeros, since a weight of 0 would not cancel a NaN."""
+        across = self._size // self._lanes
+        for turn in (T.unroll if self._lanes > 1 else T.serial)(TILE * across // WARP):
+            row, column = (turn * WARP + self._lane) // across, (turn * WARP + self._lane) % across * self._lanes
+            is_wanted = (page >= 0) & work.attends(tile, row) & (column < self._p.head_size)
+            source = far((page, work.place_of(tile)[1] + row, self.kv_head, column))
+            if self._lanes > 1:
+                T.ptx_cp_async(
+                    T.access_ptr(self._tiles[self._warp, stage, kind, row, column], "w", self._lanes),
+                    T.access_ptr(cache[source], "r", self._lanes),
+                    self._lanes,
+                    is_wanted,
+                )
+            else:
+                value = T.if_then_else(is_wanted, cache[source], T.cast(0, self._p.dtype))
+                self._tiles[self._warp, stage, kind, row, column] = value
+
+    @T.inline
+    def _load_operand(self, stage: Expr, kind: int, row: Expr, column: Expr) -> None:
+        T.ptx_ldmatrix(
+            T.bool(kind == 1),
+            4,
+            T.access_ptr(self._tiles[self._warp, stage, kind, row, column], "r", extent=8),
+            T.access_ptr(self._operand[0], "w", extent=8),
+        )
+
+    @T.inline
+    def _weigh(self, half: Expr, work: Schedule, tile: Expr, has_page: Expr, scale: Expr) -> None:
+        """From a head's scores to its weights, and its earlier sums to the new peak. Powers are of two."""
+        peak = T.alloc_var("float32", self._peak[half])
+        for eight in T.unroll(2):
+            for at in T.unroll(2):
+                is_wanted = has_page & work.attends(tile, eight * 8 + self._lane % 4 * 2 + at)
+                place = eight * 4 + half * 2 + at
+                self._scores[place] = T.Select(is_wanted, self._scores[place] * scale, -T.infinity("float32"))
+                peak = T.max(peak, self._scores[place])
+        peak = T.max(peak, T.shfl_xor(peak, 1))
+        peak = T.max(peak, T.shfl_xor(peak, 2))
+        decay = T.alloc_var("float32", T.exp2(self._peak[half] - peak))
+        self._peak[half] = peak
+        self._total[half] *= decay
+        for eight in T.unroll(2):
+            for at in T.unroll(2):
+                place = eight * 4 + half * 2 + at
+                self._scores[place] = T.exp2(self._scores[place] - peak + _HEADROOM[self._p.dtype])
+                self._total[half] += self._scores[place]
+                self._weights[place] = T.cast(self._scores[place], self._p.dtype)
+                left_out = T.cast(self._scores[place] - wide(self._weights[place]), self._p.dtype)
+                self._weights[place + (2 if self._halves == 1 else 8)] = left_out
+        for eight in T.unroll(self._size // 8):
+            for at in T.unroll(4 // self._halves):
+                self._sums[eight * 4 + half * 2 + at] *= decay
+
+    @T.inline
+    def _add_tile(self, stage: Expr, work: Schedule, tile: Expr, has_page: Expr, scale: Expr) -> None:
+        dtype, lane = self._p.dtype, self._lane
+        for at in T.unroll(8):
+            self._scores[at] = 0
+        for step in T.unroll(self._size // _DEPTH):
+            self._load_operand(stage, 0, lane // 16 * 8 + lane % 8, step * _DEPTH + lane // 8 % 2 * 8)
+            for eight in T.unroll(2):
+                warp_multiply_add(dtype, self._query, step * 8, self._operand, eight * 4, self._scores, eight * 4)
+        for half in T.unroll(self._halves):
+            self._weigh(half, work, tile, has_page, scale)
+        for step in T.unroll(self._size // _DEPTH):
+            self._load_operand(stage, 1, lane % 16, step * _DEPTH + lane // 16 * 8)
+            for part in T.unroll(self._halves):
+                for eight in T.unroll(2):
+                    sums_at = step * 8 + eight * 4
+                    warp_multiply_add(dtype, self._weights, part * 8, self._operand, eight * 4, self._sums, sums_at)
+
+    @T.inline
+    def attend(self, query: Buffer, keys: Buffer, values: Buffer, work: Schedule, scale: Expr, lead: int) -> None:
+        """Over the schedule's run. With a `lead`, the next kernel may start that many tiles before the share ends."""
+        behind = self._stages - 1
+        self._begin(query, work.sequence[0])
+        # Each lane holds the page of one of 32 tiles, and a bit for each tile in flight says whether it has one.
+        held = T.alloc_local((1,), "int32")
+        have_pages = T.alloc_var("uint32", 0)
+        page = T.alloc_var("int32")
+        run = T.alloc_var("int32", work.run)
+        first = T.alloc_var("int32", work.next_tile)
+        for step in T.serial(run + behind):
+            if step % WARP == 0:
+                work.find_page(held, step + self._lane)
+            page = T.shfl_sync(held[0], step % WARP)
+            have_pages = have_pages * 2 + T.cast(page >= 0, "uint32")
+            if step < run:
+                self._request(keys, 0, step % self._stages, work, first + step, page)
+                self._request(values, 1, step % self._stages, work, first + step, page)
+                if lead:
+                    if work.at[0] + step + lead == work.stop[0]:
+                        T.pdl_trigger()
+            T.ptx_commit_group()
+            if step >= behind:
+                T.ptx_wait_group(behind)
+                T.sync_warp()
+                has_page = have_pages & (1 << behind) != 0
+                stage = (step + 1) % self._stages
+                self._add_tile(stage, work, first + step - behind, has_page, scale * math.log2(math.e))
+                T.sync_warp()
+        for half in T.unroll(self._halves):
+            self._total[half] += T.shfl_xor(self._total[half], 1)
+            self._total[half] += T.shfl_xor(self._total[half], 2)
+
+    def _sum(self, half: Expr, eight: Expr, at: Expr) -> Expr:
+        first = eight * 4 + at
+        return self._sums[first] + self._sums[first + 2] if self._halves == 1 else self._sums[first + half * 2]
+
+    @T.inline
+    def store_result(self, o: Buffer, sequence: Expr) -> None:
+        for half in T.unroll(self._halves):
+            head, exists = self._head(half)
+            factor = T.alloc_var("float32", 1 / T.Select(self._total[half] == 0, 1.0, self._total[half]))
+            if exists:
+                for eight in T.unroll(self._size // 8):
+                    for at in T.unroll(2):
+                        column = eight * 8 + self._lane % 4 * 2 + at
+                        if column < self._p.head_size:
+                            result = T.cast(self._sum(half, eight, at) * factor, self._p.dtype)
+                            o[far((sequence, head, column))] = result
+
+    @T.inline
+    def store_piece(self, sums: Buffer, scales: Buffer, slot: Expr) -> None:
+        pair = T.alloc_local((2,), "float32")
+        for half in T.unroll(self._halves):
+            head, exists = self._head(half)
+            if exists:
+                for eight in T.unroll(self._size // 8):
+                    for at in T.unroll(2):
+                        pair[at] = self._sum(half, eight, at)
+                    for at in T.vectorized(2):
+                        sums[slot, head, eight * 8 + self._lane % 4 * 2 + at] = pair[at]
+                if self._lane % 4 == 0:
+                    scales[slot, head, 0] = self._peak[half]
+                    scales[slot, head, 1] = self._total[half]

@@ -1,0 +1,1 @@
+"""Products with a layer's weights, for the few rows of a decode step."""
