@@ -17,7 +17,12 @@ def environment(
     folder = os.path.dirname(os.path.abspath(boot.__file__))
     order = {"on_miss": on_miss, "cache": cache and str(cache), "record": record and os.path.abspath(record)}
     paths = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-    return {_VARIABLE: json.dumps(order), "PYTHONPATH": paths, **({"KERNELFORGE_CACHE": str(cache)} if cache else {})}
+    variables = {_VARIABLE: json.dumps(order), "PYTHONPATH": paths}
+    if cache:
+        variables["KERNELFORGE_CACHE"] = str(cache)
+    if on_miss:
+        variables["KERNELFORGE_VLLM"] = os.environ.get("KERNELFORGE_VLLM") or "1"
+    return variables
 
 
 def obey() -> None:

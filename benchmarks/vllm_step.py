@@ -1,0 +1,231 @@
+"""vLLM's decode step and time to the first token, stock and with the plug-in, on dummy weights.
+
+Usage: python -m benchmarks.vllm_step --cache CACHE [--json FILE] [--logs FOLDER] [MODEL...]
+
+The cache must hold the built-in specs of the models. Engines start side by side, as many as fit in the GPU's memory,
+and then take turns. Each figure is the median over the rounds.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import scratch
+from benchmarks.vllm_engines import Engine, EngineFailure
+from benchmarks.vllm_timer import CONTEXT, NEW_TOKENS
+
+_LLAMA = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "torch_dtype": "bfloat16",
+    "hidden_act": "silu",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": False,
+}
+MODELS: dict[str, dict[str, Any]] = {
+    "llama-3-8b": _LLAMA,
+    "llama-3.2-1b": {
+        **_LLAMA,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "head_dim": 64,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+    "qwen3-8b": {
+        **_LLAMA,
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000.0,
+    },
+}
+SIDES = ("stock", "plugin")
+#: An engine's activations, graphs and CUDA context.
+_OTHER_BYTES = 2.5e9
+
+
+def _cache_bytes(config: dict[str, Any], batch: int) -> int:
+    token: int = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
+    return token * (batch + 1) * (CONTEXT + NEW_TOKENS + 32)
+
+
+def _engine_bytes(config: dict[str, Any], batch: int) -> float:
+    heads = 2 * (config["num_attention_heads"] + config["num_key_value_heads"]) * config["head_dim"]
+    rows = config["num_hidden_layers"] * (heads + 3 * config["intermediate_size"])
+    rows += config["vocab_size"] * (1 if config["tie_word_embeddings"] else 2)
+    return float(2 * rows * config["hidden_size"] + _cache_bytes(config, batch) + _OTHER_BYTES)
+
+
+def waves(models: Sequence[str], batch: int, gigabytes: float) -> list[list[str]]:
+    """The models in order, in groups whose engines fit in memory together."""
+    groups: list[list[str]] = []
+    for model in models:
+        if groups and sum(2 * _engine_bytes(MODELS[each], batch) for each in [*groups[-1], model]) < gigabytes * 1e9:
+            groups[-1].append(model)
+        else:
+            groups.append([model])
+    return groups
+
+
+def _start(model: str, side: str, arguments: argparse.Namespace) -> Engine:
+    folder, batch = scratch(), max(arguments.batches)
+    (folder / "config.json").write_text(json.dumps(MODELS[model]))
+    options = {
+        "model": str(folder),
+        "load_format": "dummy",
+        "max_model_len": 2 * CONTEXT,
+        "max_num_seqs": batch,
+        "max_num_batched_tokens": 8 * CONTEXT,
+        "kv_cache_memory_bytes": _cache_bytes(MODELS[model], batch),
+        # With the cache's size given, this is only the share that must be free as the engine starts.
+        "gpu_memory_utilization": 0.02,
+        "compilation_config": {"cudagraph_capture_sizes": arguments.batches},
+    }
+    return Engine("benchmarks.vllm_timer", scratch() / side, arguments.cache if side == "plugin" else None, options)
+
+
+class Race:
+    """One model's two engines. One that fails drops out, and the other goes on."""
+
+    def __init__(self, model: str, arguments: argparse.Namespace) -> None:
+        self.model, self.engines = model, {side: _start(model, side, arguments) for side in SIDES}
+        self.results: dict[str, dict[str, Any]] = {side: {} for side in SIDES}
+
+    def ask(self, method: str, *arguments: Any, reverse: bool = False) -> dict[str, Any]:
+        answers = {}
+        for side in SIDES[::-1] if reverse else SIDES:
+            try:
+                if "failure" not in self.results[side]:
+                    answers[side] = self.engines[side].call(method, *arguments)
+            except EngineFailure as failure:
+                self.results[side]["failure"] = str(failure)
+                print(f"{self.model}, {side}: {failure}")
+        return answers
+
+    def compare(self, figure: str, rounds: Sequence[dict[str, float]]) -> None:
+        times = {side: [each[side] for each in rounds if side in each] for side in SIDES}
+        medians = {side: statistics.median(each) for side, each in times.items() if each}
+        for side, median in medians.items():
+            self.results[side][figure] = {"median": median, "rounds": times[side]}
+        ratio = f"  {medians['stock'] / medians['plugin']:.3f}x" if len(medians) == 2 and medians["plugin"] else ""
+        print(f"{self.model} {figure}: " + "  ".join(f"{side} {ms:.3f}" for side, ms in medians.items()) + ratio)
+
+    def time(self, batches: Sequence[int], rounds: int) -> None:
+        for batch in batches:
+            steps = [self.ask("step_ms", batch, reverse=turn % 2 == 1) for turn in range(rounds)]
+            self.compare(f"step ms at batch {batch}", steps)
+        firsts = [self.ask("first_token_ms", 10**6 + turn, reverse=turn % 2 == 1) for turn in range(3 + 6 * rounds)]
+        self.compare("first token ms", firsts[3:])
+        for side, counts in self.ask("counters").items():
+            self.results[side]["counters"] = counts
+            print(f"{self.model} counters, {side}: {counts}")
+
+    def profile(self, batches: Sequence[int]) -> None:
+        """It comes last, since the profiler slows every later launch of its process."""
+        for batch in batches:
+            profiles = self.ask("profile", batch, MODELS[self.model]["num_hidden_layers"])
+            self.compare(f"GPU ms at batch {batch}", [{side: each["gpu"] / 1e3 for side, each in profiles.items()}])
+            for side, profile in profiles.items():
+                self.results[side][f"profile at batch {batch}"] = profile
+
+
+def _show_profiles(model: str, results: dict[str, dict[str, Any]]) -> None:
+    for side in SIDES:
+        for title, profile in results[side].items():
+            if title.startswith("profile"):
+                print(f"\n{model}, {side}, {title}\n  calls  us each  us added to the union")
+                for each in profile["kernels"][:12]:
+                    print(f"{each['calls']:7.1f} {each['duration']:8.1f} {each['exposed']:8.1f}  {each['name'][:70]}")
+                print("  start      end  of the launches around one layer")
+                for start, end, name in profile["order"]:
+                    print(f"{start:7.1f} {end:8.1f}  {name[:70]}")
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"by default all of {', '.join(MODELS)}")
+    parser.add_argument("--cache", type=Path, required=True)
+    parser.add_argument("--json", type=Path, help="every figure and profile, written anew after each measurement")
+    parser.add_argument("--logs", type=Path, help="a folder for each engine's log")
+    parser.add_argument("--batches", type=lambda text: sorted(map(int, text.split(","))), default=[1, 8, 64])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--gigabytes", type=float, default=78, help="the GPU memory that the engines may take together")
+    parser.add_argument("--profiles", action="store_true", help="also print the profiles")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(MODELS):
+        parser.error(f"there is no model {', '.join(sorted(unknown))}; there are {', '.join(MODELS)}")
+    return arguments
+
+
+def _run_wave(races: Sequence[Race], arguments: argparse.Namespace, results: dict[str, Any]) -> None:
+    def save() -> None:
+        if arguments.json:
+            arguments.json.write_text(json.dumps(results, indent=1))
+
+    began = time.monotonic()
+    # An engine that is still starting would disturb another's timing.
+    for race in races:
+        race.ask("counters")
+        for line in race.engines["plugin"].log().splitlines():
+            if "kernelforge:" in line or "kernelforge is off" in line:
+                print(f"{race.model} {line[line.index('kernelforge') :]}")
+    print(f"started in {time.monotonic() - began:.0f} s")
+    for race in races:
+        race.time(arguments.batches, arguments.rounds)
+        save()
+    for race in races:
+        race.profile(arguments.batches)
+        save()
+
+
+def main() -> None:
+    arguments, results = _parse(), {}
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    for wave in waves(arguments.models or list(MODELS), max(arguments.batches), arguments.gigabytes):
+        races = [Race(model, arguments) for model in wave]
+        results.update({race.model: race.results for race in races})
+        try:
+            _run_wave(races, arguments, results)
+        finally:
+            for race in races:
+                for side, engine in race.engines.items():
+                    engine.close()
+                    if arguments.logs:
+                        arguments.logs.mkdir(parents=True, exist_ok=True)
+                        (arguments.logs / f"{race.model}-{side}.log").write_text(engine.log())
+    if arguments.profiles:
+        for model, sides in results.items():
+            _show_profiles(model, sides)
+    if any("failure" in side for sides in results.values() for side in sides.values()):
+        sys.exit("an engine failed: see above")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""What each engine of vllm_step.py measures in its own process."""
+
+import itertools
+import json
+import random
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.vllm_engines import counters, serve
+
+CONTEXT = 1024
+WARM_STEPS, TIMED_STEPS, PROFILED_STEPS = 10, 60, 8
+#: The first prompts of a batch decode while the last are still being read.
+NEW_TOKENS = WARM_STEPS + TIMED_STEPS + 20
+
+
+class Launch(NamedTuple):
+    start: float
+    end: float
+    name: str
+
+
+def exposed_times(launches: Sequence[Launch]) -> list[float]:
+    """For launches in the order of their starts, the time that each adds to the union of all. With PDL they overlap."""
+    times, busy_until = [], float("-inf")
+    for launch in launches:
+        times.append(max(0.0, launch.end - max(launch.start, busy_until)))
+        busy_until = max(busy_until, launch.end)
+    return times
+
+
+def summarise(launches: Sequence[Launch], steps: int, layers: int) -> dict[str, Any]:
+    """Times are in microseconds."""
+    exposed, by_name = exposed_times(launches), defaultdict(list)
+    for launch, added in zip(launches, exposed, strict=True):
+        by_name[launch.name].append((launch.end - launch.start, added))
+    kernels = [
+        {
+            "name": name,
+            "calls": len(times) / steps,
+            "duration": sum(duration for duration, _ in times) / len(times),
+            "exposed": sum(added for _, added in times) / len(times),
+        }
+        for name, times in sorted(by_name.items(), key=lambda item: -sum(added for _, added in item[1]))
+    ]
+    # From the middle of the last step, somewhat more launches than one layer has.
+    per_step = len(launches) // steps
+    window = launches[len(launches) - per_step // 2 :][: per_step // layers + 2]
+    order = [[each.start - window[0].start, each.end - window[0].start, each.name] for each in window]
+    return {"gpu": sum(exposed) / steps, "kernels": kernels, "order": order}
+
+
+class Timer:
+    def __init__(self, llm: Any) -> None:
+        self._llm, self._engine, self._ids = llm, llm.llm_engine, itertools.count()
+
+    def counters(self) -> dict[str, int]:
+        return counters(self._llm)
+
+    def _add(self, seed: int, new_tokens: int) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        tokens = random.Random(seed).choices(range(10, 1000), k=CONTEXT)
+        sampling = SamplingParams(
+            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False, output_kind=RequestOutputKind.DELTA
+        )
+        self._engine.add_request(str(next(self._ids)), {"prompt_token_ids": tokens}, sampling)
+
+    def _finish(self) -> list[Any]:
+        outputs = []
+        while self._engine.has_unfinished_requests():
+            outputs += self._engine.step()
+        return outputs
+
+    @contextmanager
+    def _decoding(self, batch: int) -> Iterator[None]:
+        """Each sequence has a prompt of its own. After the first round, those come from the prefix cache."""
+        for seed in range(batch):
+            self._add(seed, NEW_TOKENS)
+        while len(self._engine.step()) < batch:
+            if not self._engine.has_unfinished_requests():
+                raise RuntimeError(f"the engine never ran {batch} sequences at once")
+        self._steps(batch, WARM_STEPS)
+        yield
+        self._finish()
+
+    def _steps(self, batch: int, count: int) -> None:
+        if (tokens := sum(len(self._engine.step()) for _ in range(count))) != batch * count:
+            raise RuntimeError(f"{count} steps at batch {batch} gave {tokens} tokens")
+
+    def step_ms(self, batch: int) -> float:
+        with self._decoding(batch):
+            start = time.perf_counter()
+            self._steps(batch, TIMED_STEPS)
+            return (time.perf_counter() - start) * 1e3 / TIMED_STEPS
+
+    def first_token_ms(self, seed: int) -> float:
+        """The seed must be new, or the prompt is in the prefix cache."""
+        self._add(seed, 1)
+        start = time.perf_counter()
+        (output,) = self._finish()
+        elapsed = time.perf_counter() - start
+        if output.num_cached_tokens:
+            raise RuntimeError(f"{output.num_cached_tokens} tokens of the prompt came from the prefix cache")
+        return elapsed * 1e3
+
+    def profile(self, batch: int, layers: int) -> dict[str, Any]:
+        import torch
+
+        with self._decoding(batch):
+            torch.cuda.synchronize()
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+                self._steps(batch, PROFILED_STEPS)
+                torch.cuda.synchronize()
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(f"{folder}/trace.json")
+            events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
+        on_gpu = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
+        launches = sorted(Launch(event["ts"], event["ts"] + event["dur"], event["name"]) for event in on_gpu)
+        return summarise(launches, PROFILED_STEPS, layers)
+
+
+if __name__ == "__main__":
+    serve(Timer)
