@@ -14,6 +14,7 @@ from kernelforge.cli import main
 from kernelforge.compiler import toolchain
 from kernelforge.frontend.loader import known_ops
 from kernelforge.spec import find_specs
+from kernelforge.targets import TARGETS
 
 ROOT = Path(__file__).parent.parent
 SPECS = Path(__file__).parent / "specs"
@@ -33,6 +34,16 @@ def specs_of(ops):
 
 _EVERY_VARIANT = [request.variant for spec in specs_of(known_ops()) for request in spec.requests]
 VARIANTS = [variant for variant in _EVERY_VARIANT if variant.op in OPS]
+
+
+def has_kernels(key, target):
+    """Some ops take float32 only on cpu."""
+    op = known_ops()[key.op]
+    return bool(op.configs(op.signature.family(key), TARGETS[target]))
+
+
+def variants_on(target):
+    return [variant for variant in VARIANTS if has_kernels(variant.lowest, target)]
 
 
 def ends_of(variant):
@@ -183,7 +194,7 @@ def supports(kernels, key, inputs, **more):
 
 
 def copies_of(inputs):
-    return [tensor.detach().clone() for tensor in inputs]
+    return [None if tensor is None else tensor.detach().clone() for tensor in inputs]
 
 
 def assert_serves(kernels, key, inputs, **more):
@@ -199,7 +210,7 @@ def assert_right(op, result, inputs, **keywords):
     from kernelforge.tuner.check import as_tuple, compare, in_float64
 
     declared = known_ops()[op]
-    detached = {name: tensor.detach() for name, tensor in zip(declared.inputs, inputs, strict=True)}
+    detached = {name: t.detach() for name, t in zip(declared.inputs, inputs, strict=True) if t is not None}
     slack = declared.reference().slack(bind(declared.signature, detached | keywords)[0])
     wanted = in_float64(declared, inputs, **keywords)
     for name, got, want in zip(declared.signature.results, as_tuple(result), wanted, strict=True):

@@ -56,10 +56,13 @@ def with_copies(op: Op, inputs: Sequence[torch.Tensor]) -> Inputs:
 
 def in_float64(op: Op, inputs: Sequence[torch.Tensor], /, **settings: object) -> Inputs:
     """The reference's results, from copies of the inputs. Floats are widened, but packed FP4 stays packed."""
-    widened = [
-        each.to(torch.float64, copy=True) if each.is_floating_point() and each.dtype != PACKED_FP4 else copy_of(each)
-        for each in inputs
-    ]
+
+    def widened_copy(tensor: torch.Tensor) -> torch.Tensor:
+        is_widened = tensor.is_floating_point() and tensor.dtype != PACKED_FP4
+        return tensor.to(torch.float64, copy=True) if is_widened else copy_of(tensor)
+
+    # An optional input may be None.
+    widened = [each if each is None else widened_copy(each) for each in inputs]
     arguments, keywords = op.signature.arrange(widened, settings)
     return results(op, op.reference().compute(*arguments, **keywords), widened)
 

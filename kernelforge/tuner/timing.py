@@ -114,6 +114,9 @@ class Stopwatch:
 
 
 def _on_cpu(rival: Rival) -> Sample:
+    # As on a GPU, a first call is not timed, and a rival that cannot run fails here.
+    rival(0)
+
     def sample() -> float:
         start, calls = time.perf_counter(), 0
         while (elapsed := time.perf_counter() - start) < _CPU_SAMPLE_SECONDS or not calls:

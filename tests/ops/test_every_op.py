@@ -1,9 +1,13 @@
 """What holds for every op, on every device. An op joins these tests through its entries in tests/specs."""
 
+import inspect
+import itertools
+
 import pytest
 import torch
 from torch.autograd import forward_ad
 
+import kernelforge
 from kernelforge import ArgumentError, KernelMissError, LaunchError
 from kernelforge.compiler.build import Builder
 from kernelforge.compiler.choose import allowed_configs
@@ -22,10 +26,12 @@ from tests.helpers import (
     call,
     copies_of,
     ends_of,
+    has_kernels,
     inputs_at,
     key_of,
     keywords_at,
     supports,
+    variants_on,
 )
 
 every_op = pytest.mark.parametrize("op", OPS)
@@ -46,10 +52,20 @@ def test_every_dtype_and_option_is_tested(op):
 
 
 @every_variant
-def test_both_ends_of_a_variant_are_right(kernels, device, variant):
+def test_a_variant_has_kernels_for_every_target_but_for_float32_products_on_gpus(variant):
+    is_for_cpu = variant.dtype == "float32" and variant.op in ("linear", "gated_linear", "paged_attention")
+    assert {name for name in TARGETS if has_kernels(variant.lowest, name)} == ({"cpu"} if is_for_cpu else set(TARGETS))
+
+
+@every_variant
+def test_both_ends_of_a_variant_are_right(kernels, device, target, variant):
     declared = known_ops()[variant.op]
     for key in ends_of(variant):
         inputs = inputs_at(key, device)
+        if not has_kernels(key, target):
+            with pytest.raises(KernelMissError):
+                call(getattr(kernels, key.op), key, inputs)
+            continue
         before, versions = copies_of(inputs), [tensor._version for tensor in inputs]
         got = assert_serves(kernels, key, inputs)
         wanted = call(declared.reference().compute, key, copies_of(before))
@@ -68,7 +84,7 @@ def guarded(tensor):
 @every_op
 def test_every_config_is_right_and_keeps_within_its_tensors(op, device, target, cache):
     declared, chip = known_ops()[op], TARGETS[target]
-    keys = [key for variant in VARIANTS if variant.op == op for key in ends_of(variant)]
+    keys = [key for variant in variants_on(target) if variant.op == op for key in ends_of(variant)]
     wanted = {
         key: [
             Kernel(family, c, chip)
@@ -100,6 +116,25 @@ def test_every_config_is_right_and_keeps_within_its_tensors(op, device, target, 
                 continue
             assert_right(op, results(declared, outputs, inputs), plain, **keywords_at(key))
             assert all(flat[:GUARD].isnan().all() and flat[-GUARD:].isnan().all() for flat in buffers), kernel
+
+
+@pytest.mark.filterwarnings("ignore::kernelforge.FallbackWarning")
+@pytest.mark.parametrize("op", [op for op in OPS if known_ops()[op].signature.omissible])
+def test_the_last_inputs_may_be_left_out_where_they_are_optional(kernels, device, target, cache, op):
+    declared, fallback = known_ops()[op], getattr(kernelforge.load(cache, on_miss="fallback"), op)
+    optional = declared.signature.omissible
+    assert [inspect.signature(getattr(kernels, op)).parameters[name].default for name in optional] == [None] * len(
+        optional
+    )
+    keys = [variant.highest for variant in variants_on(target) if variant.op == op]
+    choices = [names for count in range(len(optional)) for names in itertools.combinations(optional, count)]
+    for key, given, function in itertools.product(keys, choices, (getattr(kernels, op), fallback)):
+        named = dict(zip(declared.inputs, inputs_at(key, device), strict=True))
+        inputs = [None if name in optional and name not in given else tensor for name, tensor in named.items()]
+        before, required = copies_of(inputs), inputs[: -len(optional)]
+        keywords = keywords_at(key) | {name: named[name] for name in given}
+        assert kernels.supports(op, *required, **keywords)
+        assert_right(op, results(declared, function(*required, **keywords), inputs), before, **keywords_at(key))
 
 
 @every_op
@@ -196,7 +231,7 @@ def test_shapes_that_disagree_are_refused(kernels, device, op):
         axes = next(axes for axes in declared.shapes if len(axes) == tensor.dim())
         tied = [at for at, dim in enumerate(axes) if "*" in dim or sum(dim in each.dims for each in tensors) > 1]
         spoiled = [tensor.narrow(axis, 1, tensor.shape[axis] - 1) for axis in tied]
-        if not (declared.folded and len(good) == 1):
+        if not (declared.folded and sum(each.folded for each in tensors) == 1):
             spoiled.append(tensor[None, None])
         if not any(form.tensors[index].dims == ("1",) for form in signature.forms):
             spoiled.append(tensor.flatten()[0])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kernelforge
+from kernelforge.frontend.loader import known_ops
 from tests.helpers import OPS, VARIANTS, assert_sanitized, call, ends_of, inputs_at
 
 
@@ -26,6 +27,9 @@ if __name__ == "__main__":
     variants = [each for each in VARIANTS if each.dtype == "bfloat16" and each.op != "grouped_gemm"]
     for key in (key for variant in variants for key in ends_of(variant)):
         for move in (torch.Tensor.cuda, misaligned):
-            call(getattr(kernels, key.op), key, list(map(move, inputs_at(key, "cpu"))))
+            inputs = list(map(move, inputs_at(key, "cpu")))
+            call(getattr(kernels, key.op), key, inputs)
+            if absent := len(known_ops()[key.op].signature.omissible):
+                call(getattr(kernels, key.op), key, inputs[:-absent] + [None] * absent)
     torch.cuda.synchronize()
     print("sanitized")

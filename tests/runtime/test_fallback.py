@@ -14,7 +14,19 @@ from kernelforge import ArgumentError, CacheError, FallbackWarning, KernelMissEr
 from kernelforge.frontend.loader import known_ops
 from kernelforge.runtime.arguments import allocate
 from kernelforge.runtime.misses import counts as misses
-from tests.helpers import OPS, VARIANTS, add_entry, assert_serves, build, call, ends_of, inputs_at, key_of, write_spec
+from tests.helpers import (
+    OPS,
+    VARIANTS,
+    add_entry,
+    assert_serves,
+    build,
+    call,
+    ends_of,
+    has_kernels,
+    inputs_at,
+    key_of,
+    write_spec,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::kernelforge.FallbackWarning")
 
@@ -35,7 +47,7 @@ def add(kernels, rows):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_torch_serves_every_form_of_an_op_as_a_kernel_would(empty, kernels, device, op):
+def test_torch_serves_every_form_of_an_op_as_a_kernel_would(empty, kernels, device, target, op):
     signature = known_ops()[op].signature
     for key in {end[:3]: end for variant in VARIANTS if variant.op == op for end in ends_of(variant)}.values():
         # Column-major inputs, since torch would pass their layout on to its results.
@@ -44,9 +56,9 @@ def test_torch_serves_every_form_of_an_op_as_a_kernel_would(empty, kernels, devi
         with torch.autocast(device, torch.bfloat16):
             got = call(getattr(empty, op), key, [tensor.clone() for tensor in inputs])
         assert all(map(torch.equal, got, assert_serves(empty, key, inputs)))
-        assert [(t.dtype, t.stride()) for t in got] == [
-            (t.dtype, t.stride()) for t in call(getattr(kernels, op), key, [tensor.clone() for tensor in inputs])
-        ]
+        if has_kernels(key, target):
+            served = call(getattr(kernels, op), key, [tensor.clone() for tensor in inputs])
+            assert [(t.dtype, t.stride()) for t in got] == [(t.dtype, t.stride()) for t in served]
         for name, tensor in zip(signature.inputs, inputs, strict=True):
             assert (tensor._version > versions[name]) == (name in signature.mutates)
         for out in allocate(signature, key, inputs)[: signature.takes_out]:

@@ -28,9 +28,9 @@ KEYS = list(map(key_of, OPS))
 def test_a_first_call_inside_capture_replays_with_new_inputs(device, target, cache_for):
     program = """
         import sys, torch, kernelforge
-        from tests.helpers import VARIANTS, assert_right, call, inputs_at, keywords_at
+        from tests.helpers import assert_right, call, inputs_at, keywords_at, variants_on
         kernels = kernelforge.load(sys.argv[1])
-        for key in {variant.op: variant.highest for variant in VARIANTS}.values():
+        for key in {variant.op: variant.highest for variant in variants_on(sys.argv[2])}.values():
             inputs, graph = inputs_at(key, "cuda"), torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 result = call(getattr(kernels, key.op), key, inputs)
@@ -41,7 +41,7 @@ def test_a_first_call_inside_capture_replays_with_new_inputs(device, target, cac
             assert_right(key.op, result, fresh, **keywords_at(key))
             print(key.op)
     """
-    assert sorted(python(program, cache_for(target)).split()) == OPS
+    assert sorted(python(program, cache_for(target), target).split()) == OPS
 
 
 @pytest.mark.parametrize("key", KEYS, ids=OPS)
