@@ -34,7 +34,7 @@ class EngineFailure(Exception):
     """Its message ends with the engine's log."""
 
 
-def _announce_plugin(folder: Path) -> None:
+def announce_plugin(folder: Path) -> None:
     """vLLM finds plug-ins by entry point, and a checkout that is not installed has none."""
     info = folder / "kernelforge_checkout-0.dist-info"
     info.mkdir()
@@ -49,7 +49,7 @@ class Engine:
         self, module: str, folder: Path, cache: Path | None, options: Mapping[str, Any], **variables: str
     ) -> None:
         folder.mkdir(parents=True)
-        _announce_plugin(folder)
+        announce_plugin(folder)
         self._log = folder / "log"
         paths = [str(folder), str(ROOT), variables.pop("PYTHONPATH", ""), os.environ.get("PYTHONPATH", "")]
         environment = {

@@ -103,9 +103,9 @@ def _init_device(worker):
     worker.model_runner = gpu_model_runner.GPUModelRunner(worker.vllm_config, worker.device)
 
 
-def pretend_platform():
+def pretend_libraries():
     """Enough to import vLLM's CUDA code."""
-    os.environ.update(PRIVATE, VLLM_USE_V2_MODEL_RUNNER="0")
+    os.environ.update(PRIVATE)
     sys.modules.update({name: _Unused(name) for name in (*_UNUSED, *(f"vllm.{each}" for each in _LIBRARIES))})
     for name in _NAMED_OPS.split():
         torch.library.define(f"_C::{name}", "(Tensor x) -> ()")
@@ -131,11 +131,16 @@ def pretend_platform():
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and "PIN_MEMORY" in vars(module):
             module.PIN_MEMORY = False
+    from vllm.model_executor.models import registry
+
+    # Another process would have none of these stand-ins.
+    registry._run_in_subprocess = lambda function: function()
 
 
 def pretend_gpu():
-    """Enough to run an engine of vLLM 0.26."""
-    pretend_platform()
+    """Enough to run an engine of vLLM 0.26, with the model runner that needs almost no Triton."""
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    pretend_libraries()
     for owner, names in (
         (torch, "Event"),
         (torch.cuda, "Event Stream current_stream default_stream stream synchronize"),
@@ -147,7 +152,6 @@ def pretend_gpu():
     torch.accelerator.max_memory_allocated = lambda *_: 0
     torch.accelerator.get_memory_info = lambda *_: (0, 0)
     from vllm.compilation.cuda_graph import CUDAGraphWrapper
-    from vllm.model_executor.models import registry
     from vllm.v1.attention.backends import flash_attn
     from vllm.v1.worker import block_table, gpu_model_runner, gpu_worker
 
@@ -158,10 +162,18 @@ def pretend_gpu():
     gpu_worker.Worker.init_device, gpu_worker.kernel_warmup = _init_device, _Anything
     gpu_worker.Worker._scoped_allocator_max_split = lambda *_, **__: contextlib.nullcontext()
     gpu_model_runner.DeviceMemoryProfiler = gpu_model_runner.graph_capture = _Anything
-    # Another process would have none of these stand-ins.
-    registry._run_in_subprocess = lambda function: function()
+
+
+def _add_unknown_option():
+    """As a later vLLM might."""
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+
+    initialise = FlashAttentionImpl.__init__
+    FlashAttentionImpl.__init__ = lambda self, *args, temperature=1.0: initialise(self, *args)
 
 
 if __name__ == "__main__":
     pretend_gpu()
+    if os.environ.get("NO_GPU_UNKNOWN_OPTION"):
+        _add_unknown_option()
     serve(Generator)

@@ -27,7 +27,7 @@ def against_engine(config: Any, *, batch_invariant: bool) -> str | None:
 
 def against_attention(config: Any, layer: Any) -> str | None:
     """For a layer whose backend is FlashAttention."""
-    impl = layer.impl
+    impl, model = layer.impl, config.model_config
     return _first(
         {
             # A graph that was captured on a decode batch would be replayed for prompts too.
@@ -41,11 +41,7 @@ def against_attention(config: Any, layer: Any) -> str | None:
             "it has ALiBi": impl.alibi_slopes is not None,
             "it shares another layer's KV cache": layer.kv_sharing_target_layer_name is not None,
             "its values and keys differ in size": layer.head_size_v != layer.head_size,
-            "it has a mask of its own": (
-                layer.use_mm_prefix
-                or config.model_config.rswa_window is not None
-                or getattr(layer, "doc_range_segments", False)
-            ),
+            "it has a mask of its own": model.is_mm_prefix_lm or model.rswa_window is not None,
         }
     )
 
@@ -61,7 +57,6 @@ def against_step(config: Any, *, breakable_graphs: bool) -> str | None:
             "breakable CUDA graphs are enabled": breakable_graphs,
             "torch.compile is given the whole model": compilation.mode.name == "STOCK_TORCH_COMPILE",
             "pipeline parallelism is enabled": config.parallel_config.pipeline_parallel_size > 1,
-            "sequence parallelism is enabled": compilation.pass_config.enable_sp,
             "the model is given embeddings, not tokens": model.is_multimodal_model or model.enable_prompt_embeds,
         }
     )

@@ -98,7 +98,8 @@ class Step:
         return _project(block.output, output.flatten(1))
 
 
-def _check(config: Any, decoder: Decoder) -> None:
+def check(config: Any, decoder: Decoder) -> None:
+    """Raises LeftToVllm if a layer has a setting that the step does not follow."""
     for block in decoder.blocks:
         if reason := attention.reason_to_leave(config, block.attention):
             raise LeftToVllm(f"attention is left, since {reason}")
@@ -157,7 +158,7 @@ def _gate_needs(plan: Plan, layer: Any) -> tuple[_Need, _Need]:
     )
 
 
-def _find_backbone(model: torch.nn.Module) -> torch.nn.Module:
+def find_backbone(model: torch.nn.Module) -> torch.nn.Module:
     """vLLM compiles this module once for all batches, so its forward cannot depend on the batch either."""
     compiled = [module for module in model.modules() if isinstance(module, TorchCompileWithNoGuardsWrapper)]
     found: list[torch.nn.Module] = [each for each in compiled if any(isinstance(m, Attention) for m in each.modules())]
@@ -184,9 +185,9 @@ def take_step(plan: Plan, worker: Any) -> None:
     try:
         if reason := against_step(config, breakable_graphs=envs.VLLM_USE_BREAKABLE_CUDAGRAPH):
             raise LeftToVllm(reason)
-        backbone = _find_backbone(worker.get_model())
+        backbone = find_backbone(worker.get_model())
         decoder = read_decoder(backbone, dtype)
-        _check(config, decoder)
+        check(config, decoder)
     except LeftToVllm as reason:
         plan.note_left(_KIND, reason)
         return
