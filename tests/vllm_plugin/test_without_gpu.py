@@ -118,5 +118,6 @@ def test_it_registers_in_the_newest_release_and_its_hooks_fit(folder, tmp_path):
     found = json.loads(done.stdout.splitlines()[-1])
     assert (found["registered before"], found["registered"]) == (False, True)
     llama, qwen3, mistral, granite = found["models"]
-    assert (llama, qwen3, mistral) == ("3 blocks, q_norm: False", "3 blocks, q_norm: True", "3 blocks, q_norm: False")
+    assert (qwen3, mistral) == ("3 blocks, q_norm: True", "3 blocks, q_norm: False")
+    assert llama == "vLLM runs this model through its Transformers backend"
     assert granite.startswith("the model computes aten.mul")

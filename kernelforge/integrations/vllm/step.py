@@ -160,6 +160,8 @@ def _gate_needs(plan: Plan, layer: Any) -> tuple[_Need, _Need]:
 
 def find_backbone(model: torch.nn.Module) -> torch.nn.Module:
     """vLLM compiles this module once for all batches, so its forward cannot depend on the batch either."""
+    if type(model).__module__.startswith("vllm.model_executor.models.transformers"):
+        raise LeftToVllm("vLLM runs this model through its Transformers backend")
     compiled = [module for module in model.modules() if isinstance(module, TorchCompileWithNoGuardsWrapper)]
     found: list[torch.nn.Module] = [each for each in compiled if any(isinstance(m, Attention) for m in each.modules())]
     if len(found) != 1:
