@@ -1,13 +1,14 @@
 import collections
 import html.parser
 import json
+import os
 
 import pytest
 
 from kernelforge.frontend.reference import Peer
 from kernelforge.ops.binary.reference import REFERENCES
 from kernelforge.ops.rope.reference import REFERENCES as ROPES
-from tests.helpers import add_entry, cli, cli_json, write_spec
+from tests.helpers import add_entry, cli, cli_json, environment, finish, start, write_spec
 
 
 @pytest.mark.slow
@@ -30,6 +31,20 @@ def test_bench_shows_strategies_and_torch_and_names_an_absent_peer(target, cache
     assert "peer rival: not installed" in text
     assert "* untuned default" in text
     assert cli_json("ls", "--cache", cache)["release"] is None
+
+
+@pytest.mark.slow
+def test_with_no_compiler_it_times_the_release_and_any_candidates(target, cache, tmp_path):
+    spec, where = write_spec(tmp_path, "model", add_entry(64)), ("--target", target, "--cache", cache)
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['tilelang'] = None\n")
+    bare = {"PATH": "", "PYTHONPATH": os.pathsep.join([str(tmp_path), environment()["PYTHONPATH"]])}
+    assert "kernel for add float32 rows=1 cols=64, and none can be" in finish(start("bench", spec, *where, **bare), 1)
+    for flags, strategies in (([], []), (["--candidates"], ["direct", "explicit_parallel"])):
+        cli("build", spec, *flags, *where)
+        printed, notices = start("bench", spec, "--at", "rows=3", "--json", *where, **bare).communicate(timeout=300)
+        assert "this measures the current release" in notices
+        (point,) = json.loads(printed)["points"]
+        assert (list(point["strategies"]), point["speedup"] > 0) == (strategies, True)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import torch
 
 from kernelforge.bench.ceilings import Ceilings
 from kernelforge.bench.run import Results, Row
+from kernelforge.compiler.candidates import missing_tool
 from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Json
 from kernelforge.tuner.device import Device
@@ -45,9 +46,10 @@ def _versions(results: Results, ops: Mapping[str, Op]) -> dict[str, str]:
     ran = {(row.key.op, name) for row in results.rows for name in row.peers}
     modules = {peer.module for op in results.absent for peer in ops[op].reference().peers if (op, peer.name) in ran}
     versions = {module: str(getattr(importlib.import_module(module), "__version__", "")) for module in sorted(modules)}
+    has_compiler = not missing_tool(results.device.target)
     return {
         "python": platform.python_version(),
-        **results.device.versions(),
+        **(results.device.versions() if has_compiler else {"torch": str(torch.__version__)}),
         **{m: v for m, v in versions.items() if v},
     }
 

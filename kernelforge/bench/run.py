@@ -1,16 +1,15 @@
 """A benchmark: each tuning point of some specs, with every rival timed in the same rounds."""
 
 import importlib.util
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from kernelforge.bench.ceilings import Ceilings, measure_ceilings
 from kernelforge.bench.host import HostTime, measure_host
-from kernelforge.compiler.buckets import by_priority
+from kernelforge.bench.material import Points, Subject, gather
 from kernelforge.compiler.build import Builder
-from kernelforge.compiler.choose import Chooser, allowed_configs
 from kernelforge.errors import BuildError
 from kernelforge.frontend.checks import WrongResultError
 from kernelforge.frontend.declaration import Kernel, Op, TracedOp
@@ -19,11 +18,11 @@ from kernelforge.keys import Key
 from kernelforge.runtime.arguments import allocate
 from kernelforge.runtime.kernels import Kernels
 from kernelforge.spec import Spec, ops_of
-from kernelforge.store.release import Choice, Release, Served
+from kernelforge.store.release import Choice, Release
 from kernelforge.tuner.case import Case
 from kernelforge.tuner.device import Device
 from kernelforge.tuner.expected import scalars_to_check, timed_settings
-from kernelforge.tuner.pinned import Trials, build_trials
+from kernelforge.tuner.pinned import Trials
 from kernelforge.tuner.race import Sample
 from kernelforge.tuner.timing import Stopwatch, find_workload, workload_name
 
@@ -62,30 +61,16 @@ def benchmark(
     builder: Builder,
     specs: Sequence[Spec],
     device: Device,
-    points: Mapping[Key, tuple[str, ...]],
+    points: Points,
     workload: str | None = None,
 ) -> Results:
-    """Measure `points`, each with its allowed strategies. This compiles what it needs, but publishes nothing."""
-    planned = builder.plan([(spec, device.target) for spec in specs])
+    """This compiles what it needs where it can, but publishes nothing."""
     named = ops_of(specs)
     ops = [named[name] for name in sorted({key.op for key in points})]
-    contents = {op: by_priority(planned[op, device.target.name]) for op in ops}
-    libraries = builder.libraries({(op, device.target.name): served for op, served in contents.items()})
-    release = Release("unpublished", tuple(libraries))
-    binaries = {library.checksum: builder.cache.read_library(library) for library in libraries}
+    libraries, binaries, subjects = gather(builder, specs, device.target, points)
+    release = Release("unpublished", libraries)
     pdl_settings = (False, True) if device.target.has_pdl else (True,)
     loaded = {pdl: Kernels(release, binaries, pdl=pdl) for pdl in pdl_settings}
-
-    choosers = {op.name: Chooser(builder.cache, op, device.target, builder.models) for op in ops}
-    strategies = {
-        key: _by_strategy(named[key.op], key, allowed, choosers[key.op], device) for key, allowed in points.items()
-    }
-    choices = {key: _choice(contents[named[key.op]], key) for key in points}
-    kernels: dict[Op, set[Kernel]] = {op: set() for op in ops}
-    checked = {key: {_kernel(named[key.op], key, choices[key], device), *strategies[key].values()} for key in points}
-    for key, group in checked.items():
-        kernels[named[key.op]] |= group
-    trials = build_trials(builder, device.target, kernels)
 
     rows, host = [], []
     absent = {op.name: _absent_peers(op, device) for op in ops}
@@ -99,11 +84,12 @@ def benchmark(
                     ("served", "pdl" if pdl else "no pdl"): _at(op, key, function, is_served=True)
                     for pdl, function in served.items()
                 }
-                ours |= {("strategy", name): _pinned(trials[op], key, k) for name, k in strategies[key].items()}
+                subject = subjects[key]
+                ours |= {("strategy", name): _pinned(key, *each) for name, each in subject.strategies.items()}
                 with device.measuring(op, key):
                     for scalars in scalars_to_check(op, key):
-                        _check(trials[op], key, scalars, checked[key], device)
-                    rows.append(_measure(op, key, choices[key], ours, device, workload, absent[op.name]))
+                        _check(op, key, scalars, subject, device)
+                    rows.append(_measure(op, key, subject.choice, ours, device, workload, absent[op.name]))
                 advance()
         host += measure_host(op, served[True], min(keys, key=op.bytes_moved), device.torch)
     return Results(device, measure_ceilings(device.torch), rows, host, absent, workloads)
@@ -120,38 +106,17 @@ def _at(op: Op, key: Key, function: Function, *, is_served: bool = False) -> Fun
     return call
 
 
-def _kernel(op: Op, key: Key, choice: Choice, device: Device) -> Kernel:
-    return Kernel(op.signature.family(key), choice.config, device.target)
-
-
-def _check(trials: Trials, key: Key, scalars: Scalars, kernels: Iterable[Kernel], device: Device) -> None:
-    case = Case(trials.op, key, device.torch, scalars)
-    for kernel in sorted(kernels):
+def _check(op: Op, key: Key, scalars: Scalars, subject: Subject, device: Device) -> None:
+    case = Case(op, key, device.torch, scalars)
+    # The served config is also the best of its strategy, and mostly runs from the same library.
+    for trials, kernel in [subject.served, *(each for each in subject.strategies.values() if each != subject.served)]:
         try:
             case.check(trials.launcher(kernel, scalars=scalars, workspace=case.workspace))
         except WrongResultError as error:
             raise BuildError(f"{kernel.config} is wrong at {key.op} {case}, so nothing was timed: {error}") from None
 
 
-def _by_strategy(op: Op, key: Key, allowed: tuple[str, ...], chooser: Chooser, device: Device) -> dict[str, Kernel]:
-    family = op.signature.family(key)
-    names = sorted({config.strategy for config in allowed_configs(op, family, device.target, allowed)})
-    if len(names) == 1:
-        return {}
-    return {name: _kernel(op, key, chooser.choose(key, (name,)), device) for name in names}
-
-
-def _choice(served: Sequence[Served], key: Key) -> Choice:
-    return next(
-        bucket.choice
-        for item in served
-        if (item.variant.dtype, item.variant.options) == (key.dtype, key.options)
-        for bucket in item.buckets
-        if all(span.holds(size) for span, (_, size) in zip(bucket.spans, key.dims, strict=True))
-    )
-
-
-def _pinned(trials: Trials, key: Key, kernel: Kernel) -> Function:
+def _pinned(key: Key, trials: Trials, kernel: Kernel) -> Function:
     launch = trials.launcher(kernel, scalars=scalars_to_check(trials.op, key)[0])
 
     def call(*inputs: torch.Tensor) -> list[torch.Tensor]:

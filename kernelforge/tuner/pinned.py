@@ -22,11 +22,11 @@ _NO_SCALARS: Mapping[str, object] = MappingProxyType({})
 
 
 class Trials(NamedTuple):
-    """A library that has no routes, whose kernels are run by their index."""
+    """A library whose kernels are run by their index. With None for an index, its own routes pick the kernel."""
 
     op: Op
     native: Native
-    indices: Mapping[Kernel, int]
+    indices: Mapping[Kernel, int | None]
 
     @staticmethod
     def of(op: Op, binary: bytes, kernels: Iterable[Kernel]) -> "Trials":
