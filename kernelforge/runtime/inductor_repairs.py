@@ -1,6 +1,7 @@
 """Repairs to Inductor. Each is made once for the whole process, when a call that needs it is traced."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
@@ -47,3 +48,31 @@ def restore_writes_of_any_dtype() -> None:
         return not wraps_ours and is_passed_over(node, *arguments, **keywords)
 
     pattern_matcher.fallback_node_due_to_unsupported_type = is_passed_over_unless_ours  # type: ignore[attr-defined]
+
+
+@functools.cache
+def trace_long_products() -> None:
+    """For written inputs of a graph that are views of one buffer, such as the two halves of a KV cache.
+
+    torch remakes such views from their symbolic strides. It writes a product of three sizes as one `operator.mul` of
+    three arguments, and compiling then fails.
+    """
+    from torch.fx.experimental import proxy_tensor
+
+    build: Any = getattr(proxy_tensor, "_build_proxy_for_sym_expr", None)
+    if build is None:
+        return
+
+    def build_in_pairs(tracer: Any, expression: Any, out: Any = None) -> Any:
+        is_long = getattr(expression, "is_Mul", False) and len(expression.args) > 2
+        if not is_long or expression in tracer.sympy_expr_tracker:
+            return build(tracer, expression, out)
+        factors = tuple(build_in_pairs(tracer, each) for each in expression.as_two_terms())
+        if any(factor is None for factor in factors):
+            return None
+        if out is None:
+            return operator.mul(*factors)
+        proxy_tensor._sym_register(tracer, operator.mul, factors, out)  # type: ignore[arg-type]
+        return out
+
+    proxy_tensor._build_proxy_for_sym_expr = build_in_pairs  # type: ignore[assignment]

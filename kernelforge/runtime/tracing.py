@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from kernelforge.errors import ArgumentError
 from kernelforge.runtime import serving, torch_ops, wrapper_source
 from kernelforge.runtime.arguments import HAS_TANGENT, NEEDS_GRADIENT, has_tangent, plain_bool
+from kernelforge.runtime.inductor_repairs import trace_long_products
 from kernelforge.runtime.loads import Load
 from kernelforge.runtime.schemas import Schema
 from kernelforge.runtime.serving import Function
@@ -104,6 +105,8 @@ def make_traced(signature: Signature, real: Function, load: Load) -> Function:
     """A function of all the op's arguments, in order, that Dynamo can follow. Its torch op calls `real`."""
     name = serving.torch_name(load, signature)
     torch_ops.define(name, signature)
+    if len(signature.mutates) > 1:
+        trace_long_products()
     saved_label, compiled_label = serving.enrol(name, load, signature.op, real)
     scope: dict[str, object] = {
         "_ArgumentError": ArgumentError,

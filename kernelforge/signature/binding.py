@@ -87,6 +87,11 @@ class _Ranks:
         wanted, first = self._form.tensors[place], self._form.tensors[self.first_folded]
         return wanted.folded and place != self.first_folded and wanted.sizes[0] == first.sizes[0]
 
+    def may_have_misled(self, place: int) -> bool:
+        """Whether a misfit here may be the fault of the first folded tensor, which picks among others' shapes."""
+        picked = [each for each in self._shapes if self.follows(each) and len(self._form.tensors[each].shapes) > 1]
+        return place in picked or (any(each < place for each in picked) and len(self._leading(self.first_folded)) != 1)
+
     def layout(self, place: int) -> Layout | None:
         wanted, rank = self._form.tensors[place], self._rank(place)
         if self.follows(place):
@@ -126,8 +131,7 @@ def fit(signature: Signature, form: Form, shapes: Shapes, given: Mapping[str, in
         reason = found.take(name, shape, form.tensors[place], ranks.layout(place), may_wait)
         if reason is None and (other := ranks.rival(place)) is not None:
             reason = ", but {} has {}".format(*shapes[other])
-        elif reason is not None and ranks.follows(place) and len(form.tensors[place].shapes) > 1:
-            # Which of its shapes it was taken for follows from that tensor.
+        elif reason is not None and ranks.may_have_misled(place):
             reason += "; {} has shape {}".format(*shapes[ranks.first_folded])
         if reason is not None:
             return misfit(place, reason)
