@@ -96,8 +96,9 @@ def test_one_whole_graph_serves_every_size(fresh, device, keys):
         axis = known_ops()[key.op].signature.first_ranged
         return key.resized(**{axis: resize(key.size(axis))})
 
-    # Dynamo itself takes sizes that are equal in a first call to be always so.
-    with torch.fx.experimental._config.patch(use_duck_shape=False):
+    # Dynamo itself takes sizes that are equal in a first call to be always so. It would also compile that call twice:
+    # with a symbol for each float, such as an eps, and then again with its value.
+    with torch.fx.experimental._config.patch(use_duck_shape=False), torch._dynamo.config.patch(specialize_float=True):
         for resize in (lambda size: size - 1, lambda size: 2, lambda size: size):
             every_input = [inputs_at(resized(key, resize), device) for key in keys]
             every_before = [copies_of(inputs) for inputs in every_input]
