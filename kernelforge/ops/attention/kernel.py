@@ -36,18 +36,21 @@ class Knobs(NamedTuple):
     #: The next kernel may start when a warp has this many tiles left. Any sooner, what it prefetched would leave L2.
     lead: int
     in_flight: int = 4
+    fit: int = 0
 
 
 @T.macro
 def _prefetch(p: Problem, keys: Buffer, values: Buffer, guess: Schedule, kv_head: Expr, tiles: int) -> None:
     """Warm L2 with the first tiles of a share. A wrong guess only wastes the prefetch."""
     lane = T.get_thread_binding() % WARP
-    held = T.alloc_local((1,), "int32")
+    own_page, own_rows = T.alloc_local((1,), "int32"), T.alloc_local((1,), "int32")
     page = T.alloc_var("int32")
-    guess.find_page(held, lane)
-    for step in T.serial(T.min(tiles, guess.run)):
-        page = T.shfl_sync(held[0], step)
-        if page >= 0 and guess.attends(guess.next_tile + step, lane % TILE):
+    is_attended = T.alloc_var("int32")
+    guess.look_up(own_page, own_rows, lane)
+    for step in T.unroll(T.min(tiles, guess.run), unroll_factor=1):
+        page = T.shfl_sync(own_page[0], step)
+        is_attended = T.shfl_sync(own_rows[0], step) >> lane % TILE & 1
+        if is_attended != 0:
             token = page, guess.place_of(guess.next_tile + step)[1] + lane % TILE, kv_head
             for line in T.unroll(-(-p.head_size // _LINE)):
                 if lane < TILE:
@@ -83,7 +86,7 @@ def build(kernel: "Kernel") -> PrimFunc:
         sharers = T.alloc_global((p.batch, 2), "int32")
         with T.Kernel(T.ceildiv(workers * units, knobs.warps), threads=knobs.warps * WARP) as block:
             T.annotate_restrict_buffers(query, key_cache, value_cache, block_table, seq_lens)
-            T.annotate_min_blocks_per_sm(knobs.resident)
+            T.annotate_min_blocks_per_sm(max(knobs.fit, knobs.resident))
             assume_aligned((query, key_cache, value_cache), knobs.lanes)
             T.assume(p.pages < MOST_TOKENS)
             T.assume(p.table_width * p.page_size < MOST_TOKENS)

@@ -11,7 +11,7 @@ from kernelforge.ops.attention.warp import padded_head
 from kernelforge.ops.by_hand import far
 from kernelforge.ops.hardware import WARP
 
-_LEAST_WARPS = 4
+_LEAST_WARPS = 8
 _LANES = 4
 
 

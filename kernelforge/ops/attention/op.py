@@ -26,7 +26,7 @@ def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
 
 
 def _split(strategy: str, lanes: int) -> Config:
-    return Config.of(strategy, lanes=lanes, warps=4, resident=1, stages=2, mergers=4, early=2, lead=3)
+    return Config.of(strategy, lanes=lanes, warps=6, resident=1, stages=2, mergers=8, early=2, lead=3, in_flight=8, fit=2)
 
 
 def _configs(family: Key, target: Target) -> list[Config]:

@@ -1,7 +1,7 @@
 """Sharing out the work by lengths that only the device knows.
 
-A tile is 16 tokens of one page. The tiles of all sequences, one after the other, are cut into equal shares, one for each
-worker. So a worker may have many short sequences, or a piece of a long one.
+A tile is 16 tokens of one page. The tiles of all sequences, one after the other, are cut into equal shares, one for
+each worker. So a worker may have many short sequences, or a piece of a long one.
 """
 
 import tilelang.language as T
@@ -46,13 +46,6 @@ class Schedule:
         """A tile's column in the table, and its first token within that page."""
         return T.truncdiv(tile, tiles_a_page(self._p)), T.truncmod(tile, tiles_a_page(self._p)) * TILE
 
-    def attends(self, tile: Expr, row: Expr) -> Expr:
-        """Whether a tile's token is among those of the sequence."""
-        column, offset = self.place_of(tile)
-        token = column * self._p.page_size + offset + row
-        inside = (token >= self.begin[0]) & (token < self.end[0])
-        return inside if self._p.page_size % TILE == 0 else inside & (offset + row < self._p.page_size)
-
     @property
     def next_tile(self) -> Expr:
         """`at`, as a tile of its sequence."""
@@ -73,22 +66,28 @@ class Schedule:
         self.tiles[0] = self._tile_of(T.max(self.end[0] - 1, 0)) - self.first[0] + 1
 
     @T.inline
-    def find_page(self, page: Buffer, step: Expr) -> None:
-        """The page of the run's tile of that number, or -1 where there is none."""
-        page[0] = -1
+    def look_up(self, page: Buffer, rows: Buffer, step: Expr) -> None:
+        """The page of the run's tile of that number, and a bit for each of its tokens that the sequence attends to."""
+        column, offset = self.place_of(self.next_tile + step)
+        page[0] = 0
+        rows[0] = 0
         if step < self.run and self.end[0] > 0:
-            self._index[0] = self._read(self._table, self.sequence[0], self.place_of(self.next_tile + step)[0])
+            self._index[0] = self._read(self._table, self.sequence[0], column)
             if self._p.has_page(self._index[0]):
                 page[0] = T.cast(self._index[0], "int32")
+                token = column * self._p.page_size + offset
+                beyond = T.min(T.min(self.end[0] - token, self._p.page_size - offset), TILE)
+                rows[0] = (1 << beyond) - (1 << T.max(self.begin[0] - token, 0))
 
     @T.inline
     def find_share(self, worker: Expr, workers: Expr) -> None:
         lane, batch = T.get_thread_binding() % WARP, T.cast(self._p.batch, "int32")
-        each = T.ceildiv(batch, WARP)
+        each = T.alloc_var("int32", T.ceildiv(batch, WARP))
         own = T.alloc_var("int32", 0)
-        for number in T.serial(each):
-            if lane * each + number < batch:
-                self.measure(lane * each + number)
+        for number in T.unroll(each, unroll_factor=1):
+            self.sequence[0] = lane * each + number
+            if self.sequence[0] < batch:
+                self.measure(self.sequence[0])
                 own += self.tiles[0]
         through = T.alloc_var("int32", own)
         shuffled = T.alloc_var("int32")
@@ -105,7 +104,7 @@ class Schedule:
         self.start[0] = T.shfl_sync(through - own, shuffled)
         self.sequence[0] = T.min(shuffled * each, batch - 1)
         self.measure(self.sequence[0])
-        for _ in T.serial(each - 1):
+        for _ in T.unroll(each - 1, unroll_factor=1):
             if self.start[0] + self.tiles[0] <= self.at[0] and self.sequence[0] + 1 < batch:
                 self.start[0] += self.tiles[0]
                 self.sequence[0] += 1

@@ -9,6 +9,7 @@ from kernelforge.ops.attention.problem import LOWEST, Problem
 from kernelforge.ops.attention.schedule import TILE, Schedule
 from kernelforge.ops.by_hand import VECTOR, far, warp_multiply_add
 from kernelforge.ops.hardware import WARP
+from kernelforge.ops.vectors import as_vectors, vector_offset
 
 #: The rows of mma.sync.
 HEADS_A_WARP = 16
@@ -69,23 +70,31 @@ class Attention:
                             self._query[eight * 4 + half * 2 + at] = query[far((sequence, head, column + at))]
 
     @T.inline
-    def _request(self, cache: Buffer, kind: int, stage: Expr, work: Schedule, tile: Expr, page: Expr) -> None:
-        """Tokens that are left out arrive as zeros, since a weight of 0 would not cancel a NaN."""
-        across = self._size // self._lanes
-        for turn in (T.unroll if self._lanes > 1 else T.serial)(TILE * across // WARP):
-            row, column = (turn * WARP + self._lane) // across, (turn * WARP + self._lane) % across * self._lanes
-            is_wanted = (page >= 0) & work.attends(tile, row) & (column < self._p.head_size)
-            source = far((page, work.place_of(tile)[1] + row, self.kv_head, column))
-            if self._lanes > 1:
-                T.ptx_cp_async(
-                    T.access_ptr(self._tiles[self._warp, stage, kind, row, column], "w", self._lanes),
-                    T.access_ptr(cache[source], "r", self._lanes),
-                    self._lanes,
-                    is_wanted,
-                )
-            else:
-                value = T.if_then_else(is_wanted, cache[source], T.cast(0, self._p.dtype))
-                self._tiles[self._warp, stage, kind, row, column] = value
+    def _request(self, cache: Buffer, kind: int, stage: Expr, page: Expr, offset: Expr, rows: Expr) -> None:
+        """`rows` has a bit for each token. The others arrive as zeros, since a weight of 0 would not cancel a NaN."""
+        # A row has this many lanes side by side, which divides both a warp and a row.
+        together = math.gcd(self._size // self._lanes, WARP)
+        at_once, width = WARP // together, together * self._lanes
+        row, column = self._lane // together, self._lane % together * self._lanes
+        elements = as_vectors(cache, 1)
+        source = T.alloc_var("int64", vector_offset(cache, far((page, offset + row, self.kv_head, column)), 1))
+        own_rows = T.alloc_var("int32", rows >> row)
+        for down in (T.unroll if self._lanes > 1 else T.serial)(TILE // at_once):
+            for across in T.unroll(self._size // width):
+                is_wanted = (own_rows & (1 << down * at_once) != 0) & (across * width + column < self._p.head_size)
+                place = self._warp, stage, kind, down * at_once + row, across * width + column
+                if self._lanes > 1:
+                    T.ptx_cp_async(
+                        T.access_ptr(self._tiles[place], "w", self._lanes),
+                        T.access_ptr(elements[source + across * width, 0], "r", self._lanes),
+                        self._lanes,
+                        is_wanted,
+                    )
+                else:
+                    self._tiles[place] = 0
+                    if is_wanted:
+                        self._tiles[place] = elements[source + across * width * cache.strides[3], 0]
+            source += at_once * cache.strides[1]
 
     @T.inline
     def _load_operand(self, stage: Expr, kind: int, row: Expr, column: Expr) -> None:
@@ -97,12 +106,12 @@ class Attention:
         )
 
     @T.inline
-    def _weigh(self, half: Expr, work: Schedule, tile: Expr, has_page: Expr, scale: Expr) -> None:
+    def _weigh(self, half: Expr, rows: Expr, scale: Expr) -> None:
         """From a head's scores to its weights, and its earlier sums to the new peak. Powers are of two."""
         peak = T.alloc_var("float32", self._peak[half])
         for eight in T.unroll(2):
             for at in T.unroll(2):
-                is_wanted = has_page & work.attends(tile, eight * 8 + self._lane % 4 * 2 + at)
+                is_wanted = rows >> self._lane % 4 * 2 & (1 << eight * 8 + at) != 0
                 place = eight * 4 + half * 2 + at
                 self._scores[place] = T.Select(is_wanted, self._scores[place] * scale, -T.infinity("float32"))
                 peak = T.max(peak, self._scores[place])
@@ -119,12 +128,15 @@ class Attention:
                 self._weights[place] = T.cast(self._scores[place], self._p.dtype)
                 left_out = T.cast(self._scores[place] - wide(self._weights[place]), self._p.dtype)
                 self._weights[place + (2 if self._halves == 1 else 8)] = left_out
-        for eight in T.unroll(self._size // 8):
-            for at in T.unroll(4 // self._halves):
-                self._sums[eight * 4 + half * 2 + at] *= decay
+        # Past a sequence's first tiles, a new peak is rare.
+        has_moved = T.alloc_var("int32", T.any_sync(decay != 1))
+        if has_moved != 0:
+            for eight in T.unroll(self._size // 8):
+                for at in T.unroll(4 // self._halves):
+                    self._sums[eight * 4 + half * 2 + at] *= decay
 
     @T.inline
-    def _add_tile(self, stage: Expr, work: Schedule, tile: Expr, has_page: Expr, scale: Expr) -> None:
+    def _add_tile(self, stage: Expr, rows: Expr, scale: Expr) -> None:
         dtype, lane = self._p.dtype, self._lane
         for at in T.unroll(8):
             self._scores[at] = 0
@@ -133,7 +145,7 @@ class Attention:
             for eight in T.unroll(2):
                 warp_multiply_add(dtype, self._query, step * 8, self._operand, eight * 4, self._scores, eight * 4)
         for half in T.unroll(self._halves):
-            self._weigh(half, work, tile, has_page, scale)
+            self._weigh(half, rows, scale)
         for step in T.unroll(self._size // _DEPTH):
             self._load_operand(stage, 1, lane % 16, step * _DEPTH + lane // 16 * 8)
             for part in T.unroll(self._halves):
@@ -146,30 +158,32 @@ class Attention:
         """Over the schedule's run. With a `lead`, the next kernel may start that many tiles before the share ends."""
         behind = self._stages - 1
         self._begin(query, work.sequence[0])
-        # Each lane holds the page of one of 32 tiles, and a bit for each tile in flight says whether it has one.
-        held = T.alloc_local((1,), "int32")
-        have_pages = T.alloc_var("uint32", 0)
+        # Each lane looks up one of 32 tiles.
+        own_page, own_rows = T.alloc_local((1,), "int32"), T.alloc_local((1,), "int32")
+        rows_in_flight = T.alloc_local((self._stages,), "int32")
         page = T.alloc_var("int32")
+        stage = T.alloc_var("int32", 0)
         run = T.alloc_var("int32", work.run)
-        first = T.alloc_var("int32", work.next_tile)
         for step in T.serial(run + behind):
             if step % WARP == 0:
-                work.find_page(held, step + self._lane)
-            page = T.shfl_sync(held[0], step % WARP)
-            have_pages = have_pages * 2 + T.cast(page >= 0, "uint32")
+                work.look_up(own_page, own_rows, step + self._lane)
+            page = T.shfl_sync(own_page[0], step % WARP)
+            for at in T.unroll(behind):
+                rows_in_flight[at] = rows_in_flight[at + 1]
+            rows_in_flight[behind] = T.shfl_sync(own_rows[0], step % WARP)
             if step < run:
-                self._request(keys, 0, step % self._stages, work, first + step, page)
-                self._request(values, 1, step % self._stages, work, first + step, page)
+                offset = work.place_of(work.next_tile + step)[1]
+                self._request(keys, 0, stage, page, offset, rows_in_flight[behind])
+                self._request(values, 1, stage, page, offset, rows_in_flight[behind])
                 if lead:
                     if work.at[0] + step + lead == work.stop[0]:
                         T.pdl_trigger()
             T.ptx_commit_group()
+            stage = T.Select(stage == behind, 0, stage + 1)
             if step >= behind:
                 T.ptx_wait_group(behind)
                 T.sync_warp()
-                has_page = have_pages & (1 << behind) != 0
-                stage = (step + 1) % self._stages
-                self._add_tile(stage, work, first + step - behind, has_page, scale * math.log2(math.e))
+                self._add_tile(stage, rows_in_flight[0], scale * math.log2(math.e))
                 T.sync_warp()
         for half in T.unroll(self._halves):
             self._total[half] += T.shfl_xor(self._total[half], 1)

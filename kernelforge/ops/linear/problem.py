@@ -11,6 +11,8 @@ from kernelforge.ops.linear.configs import parts_of
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel
 
+_LINE = 64  # elements that one prefetch fetches
+
 
 class Problem:
     """A family's sizes and tensors. Only the kernel for views takes any strides, and rows in several runs."""
@@ -36,16 +38,14 @@ class Problem:
         return number // block_n * T.int64(self.n) + T.min(left + number % block_n, self.n - 1)
 
     @T.inline
-    def prefetch(
-        self, weight: Buffer, left: Expr, block_n: int, first: Expr, depth: int, threads: int, line: int
-    ) -> None:
+    def prefetch(self, weight: Buffer, left: Expr, block_n: int, first: Expr, depth: int, threads: int) -> None:
         """Warm L2 with `depth` elements of each of a block's rows, while the previous kernel is still at work."""
-        lines = -(-depth // line)
+        lines = -(-depth // _LINE)
         for turn in T.serial(-(-self.parts * block_n * lines // threads)):
             at = turn * threads + T.get_thread_binding()
-            if at < self.parts * block_n * lines and first + at % lines * line < self.k:
+            if at < self.parts * block_n * lines and first + at % lines * _LINE < self.k:
                 row = self.weight_row(left, block_n, at // lines)
-                T.prefetch_l2(weight[row, T.cast(first + at % lines * line, "int64")])
+                T.prefetch_l2(weight[row, T.cast(first + at % lines * _LINE, "int64")])
 
     @T.inline
     def prefetch_bias(self, bias: Buffer | None, left: Expr, block_n: int) -> None:

@@ -1,17 +1,19 @@
 """The Hopper kernel. One warp loads stages of x and of the weight by TMA, and a warpgroup multiplies them.
 
-Every block reads all the rows of x over its share of k, so wide tiles save traffic. To have enough of them, the blocks of
-a cluster split k, and then add up their sums through each other's shared memory.
+Every block reads all the rows of x over its share of k, so wide tiles save traffic. To have enough of them, the blocks
+of a cluster split k, and then add up their sums through each other's shared memory.
 """
 
+import math
 from typing import NamedTuple
 
 import tilelang.language as T
 
-from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc
-from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, span
+from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned
+from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, far, span
 from kernelforge.ops.hardware import SLAB, WARP
 from kernelforge.ops.linear.problem import Problem
+from kernelforge.ops.vectors import as_vectors, vector_offset
 from kernelforge.ops.wgmma import LINE, Operand, multiply_add
 
 _WORKERS = 128
@@ -25,21 +27,27 @@ class Knobs(NamedTuple):
     block_n: int
     block_k: int
     stages: int
+    #: The blocks of a cluster.
     splits: int
+    #: Blocks on each multiprocessor.
+    resident: int
+    #: How much of each row of the weight the first blocks prefetch, in elements.
     warm: int
-    early: int
-    lead: int
-    line: int = 64
+    tail: int = 0
+    lead: int = 0
+    overlap: int = 1
 
 
 def build(p: Problem, knobs: Knobs) -> PrimFunc:
     block_m, block_n, block_k, stages, splits = knobs[:5]
     width = p.parts * block_n
     steps = -(-p.k // (splits * block_k))
-    lead = max(knobs.lead * 512 // (width * block_k), 1)
+    warm = min(knobs.warm, steps * block_k)
+    lead = -(-(knobs.lead or warm) // block_k)
+    lanes = math.gcd(p.n, 4)
     # The instruction reads 64 rows of x whatever block_m is. The others give sums that are never stored.
     spare_stages = -(-(SLAB - block_m) * LINE // (block_m * block_k))
-    own_rows = block_m // splits
+    own_rows, across = block_m // splits, block_n // lanes
 
     @T.macro
     def body(x: Buffer, weight: Buffer, bias: Buffer | None, y: Buffer, processors: Expr) -> None:
@@ -48,6 +56,7 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
         with T.Kernel(blocks, threads=_THREADS, cluster_dims=splits if splits > 1 else None) as block:
             if bias is not None:
                 T.annotate_restrict_buffers(bias)
+            assume_aligned((y,), lanes)
             T.assume(p.rows <= MOST_ROWS)
             thread = T.get_thread_binding()
             warp = T.shfl_sync(thread // WARP, 0)
@@ -67,9 +76,9 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
                 received = ours
             if steps <= lead:
                 T.pdl_trigger()
-            if block < knobs.early * processors:
-                depth = min(knobs.warm * 512 // width, steps * block_k)
-                p.prefetch(weight, T.cast(left, "int64"), block_n, split * steps * block_k, depth, _THREADS, knobs.line)
+            if block < knobs.resident * processors:
+                first = split * steps * block_k + (steps * block_k - warm if knobs.tail else 0)
+                p.prefetch(weight, T.cast(left, "int64"), block_n, first, warm, _THREADS)
             T.pdl_sync()
             p.prefetch_bias(bias, T.cast(left, "int64"), block_n)
             if warp == _WORKERS // WARP:
@@ -104,9 +113,10 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
                 for step in T.serial(steps):
                     T.mbarrier_wait_parity(full[step % stages], step // stages % 2)
                     multiply_add(rows, weights, step % stages, 0, sums, step > 0)
-                    T.wait_wgmma(0)
-                    if thread % WARP == 0:
-                        T.mbarrier_arrive(empty[step % stages])
+                    T.wait_wgmma(knobs.overlap)
+                    if thread % WARP == 0 and step >= knobs.overlap:
+                        T.mbarrier_arrive(empty[(step + stages - knobs.overlap) % stages])
+                T.wait_wgmma(0)
                 T.warpgroup_fence_operand(sums)
             # The sums may take the memory of the stages.
             if splits > 1:
@@ -132,15 +142,21 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
                     )
                 T.mbarrier_wait_parity(arrived[0], 0)
                 T.cluster_arrive_relaxed()
-            for turn in T.unroll(-(-own_rows * block_n // _THREADS), unroll_factor=4):
-                row, column = (turn * _THREADS + thread) // block_n, (turn * _THREADS + thread) % block_n
+            pieces, results = T.alloc_local((p.parts, splits, lanes), "float32"), T.alloc_local((lanes,), p.dtype)
+            y_vectors = as_vectors(y, lanes)
+            for turn in T.unroll(-(-own_rows * across // _THREADS)):
+                row, column = (turn * _THREADS + thread) // across, (turn * _THREADS + thread) % across * lanes
                 if row < own_rows and top + split * own_rows + row < p.rows and left + column < p.n:
-                    totals = [
-                        sum(received[each * own_rows + row, part * block_n + column] for each in range(splits))
-                        for part in range(p.parts)
-                    ]
-                    place = *p.row(top + split * own_rows + row), T.cast(left + column, "int64")
-                    y[place] = p.result(totals, bias, left + column)
+                    for part in T.unroll(p.parts):
+                        for other in T.unroll(splits):
+                            for at in T.vectorized(lanes):
+                                pieces[part, other, at] = received[other * own_rows + row, part * block_n + column + at]
+                    for at in T.unroll(lanes):
+                        totals = [sum(pieces[part, other, at] for other in range(splits)) for part in range(p.parts)]
+                        results[at] = p.result(totals, bias, left + column + at)
+                    place = vector_offset(y, far((0, top + split * own_rows + row, left + column)), lanes)
+                    for at in T.vectorized(lanes):
+                        y_vectors[place, at] = results[at]
             if splits > 1:
                 # A block must outlast the copies from its memory.
                 T.cluster_wait()
