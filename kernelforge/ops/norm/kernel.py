@@ -10,7 +10,8 @@ from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned, wid
 from kernelforge.ops.hardware import WARP
 from kernelforge.ops.norm import cpu
 from kernelforge.ops.norm.problem import Arguments, Problem, as_function, scaled
-from kernelforge.ops.vectors import PREFETCHED_VECTORS, as_vectors, vector_offset, vectors_a_line
+from kernelforge.ops.stores import store_vector
+from kernelforge.ops.vectors import PREFETCHED_VECTORS, vectors_a_line
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel
@@ -96,13 +97,11 @@ def _load(p: _Tiling, cells: Buffer, tensor: Buffer, row: Index, turn: Expr) -> 
 def _store(p: _Tiling, value: Callable[[Expr, Expr], Expr], tensor: Buffer, row: Index, turn: Expr) -> None:
     """Round and store `value(step, lane)`."""
     rounded = T.alloc_local((p.lanes,), p.dtype)
-    vectors, first = as_vectors(tensor, p.lanes), T.alloc_var("int64", vector_offset(tensor, (*row, 0), p.lanes))
     for step in T.unroll(p.steps):
         if _is_in_row(p, turn, step):
             for lane in T.unroll(p.lanes):
                 rounded[lane] = T.cast(value(step, lane), p.dtype)
-            for lane in T.vectorized(p.lanes):
-                vectors[first + _vector(p, turn, step) * tensor.strides[-1], lane] = rounded[lane]
+            store_vector(tensor, (*row, _vector(p, turn, step) * p.lanes), rounded, (0,), p.lanes)
 
 
 @T.macro

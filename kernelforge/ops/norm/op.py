@@ -10,8 +10,8 @@ from kernelforge.signature import ITEM_BYTES
 _MOST_THREADS = 512
 #: Rows that need no more than a warp each share a block of this size.
 _SHARED_BLOCK = 128
-#: The most elements of a row that a thread holds in registers. A longer row is read twice.
-_MOST_HELD = 64
+#: The most vectors of a row that a thread holds in registers. A longer row is read twice.
+_MOST_STEPS = 8
 #: Up to this many elements, a call takes as long as one thread does, and memory is not the limit.
 _FEW_ELEMENTS = 2**20
 
@@ -29,9 +29,7 @@ def _tiling(strategy: str, cols: int, lanes: int, steps: int) -> Config:
         team, threads = 1 << (wanted - 1).bit_length(), _SHARED_BLOCK
     else:
         team = threads = min(math.ceil(wanted / WARP) * WARP, _MOST_THREADS)
-    # Each vector has an address and a bound of its own, so narrow ones take more registers for their size.
-    most_steps = min(_MOST_HELD // lanes, 16)
-    passes = math.ceil(vectors / (team * most_steps))
+    passes = math.ceil(vectors / (team * _MOST_STEPS))
     return Config.of(strategy, lanes=lanes, steps=math.ceil(vectors / (team * passes)), team=team, threads=threads)
 
 
@@ -40,7 +38,7 @@ def _vectors(key: Key, thread_bytes: int) -> Config:
     cols, item_bytes = key.size("cols"), ITEM_BYTES[key.dtype]
     lanes = math.gcd(VECTOR_BYTES // item_bytes, cols)
     # A team reads at least a cache line at each step.
-    most_steps = max(cols * item_bytes // 128, 1)
+    most_steps = min(max(cols * item_bytes // 128, 1), _MOST_STEPS)
     return _tiling("vectors", cols, lanes, min(thread_bytes // (lanes * item_bytes), most_steps))
 
 

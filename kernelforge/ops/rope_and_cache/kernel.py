@@ -11,6 +11,7 @@ from kernelforge.ops.rope.problem import Index
 from kernelforge.ops.rope.rotation import Rotation, load_angles, prefetch_angles, rotate
 from kernelforge.ops.rope_and_cache import cpu
 from kernelforge.ops.rope_and_cache.problem import Arguments, Tokens, as_function, is_given
+from kernelforge.ops.stores import store_vector
 from kernelforge.ops.vectors import PREFETCHED_VECTORS
 
 if TYPE_CHECKING:
@@ -93,8 +94,7 @@ def _store(p: _Tiling, cells: Buffer, step: Expr, tensor: Buffer, head: Index, w
     for turn in T.unroll(p.turns):
         for vector in T.unroll(2):
             if p.is_moved(turn, vector, whole):
-                for lane in T.vectorized(p.lanes):
-                    tensor[(*head, p.start(turn, vector) + lane)] = cells[step, turn, vector * p.lanes + lane]
+                store_vector(tensor, (*head, p.start(turn, vector)), cells, (step, turn, vector * p.lanes), p.lanes)
 
 
 @T.macro
