@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks.vllm_engines import Engine
-from tests.helpers import build
 from tests.vllm_plugin import models
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")]
@@ -28,6 +27,7 @@ def release(tmp_path_factory):
     if prebuilt := os.environ.get("KERNELFORGE_VLLM_TEST_CACHE"):
         return Path(prebuilt)
     from kernelforge.tuner.device import find_device
+    from tests.helpers import build
 
     cache = tmp_path_factory.mktemp("release")
     build(cache, models.SPEC, target=find_device(None).target.name)

@@ -54,7 +54,7 @@ def start(folder, tmp_path):
     def start(name, cache, *, eager=True, compilation=None, **variables):
         options = models.options(folder / name, eager=eager, custom_ops=["none"], **(compilation or {}))
         options["kernel_config"] = {"ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}}
-        variables = {"PYTHONPATH": installed(folder, TESTED), "PYTHONDONTWRITEBYTECODE": "", **variables}
+        variables = {"PYTHONPATH": installed(folder, TESTED), "OMP_NUM_THREADS": "1", **variables}
         engines.append(Engine("tests.vllm_plugin.no_gpu", tmp_path / str(len(engines)), cache, options, **variables))
         return engines[-1]
 

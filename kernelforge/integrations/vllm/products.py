@@ -28,7 +28,7 @@ def take_product(plan: Plan, kind: str, layer: Any, reached: Rows | None = None)
         if torch.compiler.is_compiling():
             return cublas(layer, x, bias)
         if layer is owner and x.dim() == 2 and x.shape[0] in served and x.dtype == dtype and x.is_contiguous():
-            return linear(x, layer.weight, bias)
+            return linear(x, layer.weight.data, bias)
         return cublas(layer, x, bias)
 
     if served:

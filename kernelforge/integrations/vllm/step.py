@@ -81,7 +81,7 @@ class Step:
             x = self._attend(block, positions, x, slots[block.attention.layer_name])
             self._add_norm(x, residual, block.mlp_norm.weight, eps=block.mlp_norm.variance_epsilon)
             if x.shape[0] in gated_rows:
-                x = self._gated_linear(x, block.gate_up.weight)
+                x = self._gated_linear(x, block.gate_up.weight.data)
             else:
                 x = self._silu_and_mul(_project(block.gate_up, x))
             x = _project(block.down, x)
