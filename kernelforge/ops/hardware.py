@@ -5,3 +5,5 @@ WARP = 32
 VECTOR_BYTES = 16
 #: The rows of one WGMMA.
 SLAB = 64
+#: On Hopper, two blocks that each take more shared memory than this cannot share a multiprocessor.
+HALF_OF_SHARED_BYTES = 113 * 1024

@@ -33,6 +33,35 @@ class BuiltinOps:
             y: [..., cols]
         """
 
+    def fused_add_rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, *, eps: float | None = 1e-06, offset: float | None = 0.0
+    ) -> None:
+        """Set residual to x + residual, and x to the rms_norm of that sum before it is rounded.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            x: [..., cols], written in place
+            residual: [..., cols], written in place
+            weight: [cols]
+            eps: a number or None
+            offset: a number or None
+        """
+
+    def gated_linear(self, x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Tensor:
+        """silu(x @ gate.T) * (x @ up.T), where weight holds the rows of gate and then those of up.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            x: [..., k]
+            weight: [2 * n, k]
+            out: a tensor to write y to, which is then returned
+
+        Returns:
+            y: [..., n]
+        """
+
     def gelu_and_mul(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
         """GELU of the first half of each row of x, times the second half.
 
@@ -124,6 +153,21 @@ class BuiltinOps:
             c: [rows, n] with layout='nt' or layout='nn'; [groups, n, k] with layout='tn' or layout='tt'
         """
 
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+        """x @ weight.T, plus bias if there is one.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            x: [..., k]
+            weight: [n, k]
+            bias: [n], may be None
+            out: a tensor to write y to, which is then returned
+
+        Returns:
+            y: [..., n]
+        """
+
     def maximum(self, a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
         """The larger of a and b, element by element. b has the shape of a, or is a row, a column or one element.
 
@@ -166,6 +210,37 @@ class BuiltinOps:
             y: [..., cols]
         """
 
+    def paged_attention(
+        self,
+        query: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        block_table: Tensor,
+        seq_lens: Tensor,
+        *,
+        scale: float | None = None,
+        window: int | None = 0,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Attention of one token for each sequence, over the first seq_lens tokens of its pages. A scale of None
+        means head_size ** -0.5, and a window above 0 keeps only that many last tokens.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            query: [batch, q_heads, head_size]
+            key_cache: [pages, page_size, kv_heads, head_size]
+            value_cache: [pages, page_size, kv_heads, head_size]
+            block_table: [batch, table_width], int32 or int64
+            seq_lens: [batch], int32 or int64
+            scale: a number or None
+            window: an integer that fits int32 or None
+            out: a tensor to write o to, which is then returned
+
+        Returns:
+            o: [batch, q_heads, head_size]
+        """
+
     def pow(self, a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
         """a ** b, element by element. b has the shape of a, or is a row, a column or one element.
 
@@ -175,6 +250,30 @@ class BuiltinOps:
             a: [..., cols]
             b: [..., cols], [cols], [..., 1] or one element
             out: a tensor to write y to, which is then returned; it may be exactly a or b
+
+        Returns:
+            y: [..., cols]
+        """
+
+    def rms_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        *,
+        eps: float | None = 1e-06,
+        offset: float | None = 0.0,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """x / sqrt(mean(x^2) + eps) * (weight + offset), over the last axis.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            x: [..., cols]
+            weight: [cols]
+            eps: a number or None
+            offset: a number or None
+            out: a tensor to write y to, which is then returned; it may be exactly x
 
         Returns:
             y: [..., cols]
@@ -193,6 +292,42 @@ class BuiltinOps:
 
         Returns:
             y: [seq_len, head_dim] or [batch, seq_len, heads, head_dim]
+        """
+
+    def rope_and_cache(
+        self,
+        positions: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        table: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        slots: Tensor,
+        q_norm: Tensor | None = None,
+        k_norm: Tensor | None = None,
+        *,
+        is_neox: bool = True,
+        eps: float | None = 1e-06,
+    ) -> None:
+        """Normalise each head of query and key where a weight is given, rotate both in place, and store key and
+        value in the caches at slots. A slot is page * page_size + offset. One outside the caches stores nothing.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            positions: [tokens], int64 or int32
+            query: [tokens, q_heads*head_size] or [tokens, q_heads, head_size], written in place
+            key: [tokens, kv_heads*head_size] or [tokens, kv_heads, head_size], written in place
+            value: [tokens, kv_heads*head_size] or [tokens, kv_heads, head_size]
+            table: [table_rows, rotary_dim], may also be float32
+            key_cache: [pages, page_size, kv_heads, head_size], written in place
+            value_cache: [pages, page_size, kv_heads, head_size], written in place
+            slots: [tokens], int64 or int32
+            q_norm: [head_size], may be None
+            k_norm: [head_size], may be None
+            is_neox: True or False
+            eps: a number or None
         """
 
     def rotary_embedding(

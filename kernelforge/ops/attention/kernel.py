@@ -7,9 +7,10 @@ import tilelang.language as T
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned
 from kernelforge.ops.attention import cpu
 from kernelforge.ops.attention.merge import merge, slot_of
+from kernelforge.ops.attention.op import TILE
 from kernelforge.ops.attention.problem import Problem
-from kernelforge.ops.attention.schedule import MOST_TOKENS, TILE, Schedule, tiles_a_page
-from kernelforge.ops.attention.warp import HEADS_A_WARP, Attention, padded_head
+from kernelforge.ops.attention.schedule import MOST_TOKENS, Schedule, tiles_a_page
+from kernelforge.ops.attention.warp import HEADS_A_WARP, Attention
 from kernelforge.ops.by_hand import BY_HAND, far
 from kernelforge.ops.hardware import WARP
 
@@ -24,19 +25,12 @@ _MOST_GUESSED = 64
 class Knobs(NamedTuple):
     #: The elements of one load: a vector, or 1.
     lanes: int
+    #: On each multiprocessor, in one block.
     warps: int
-    #: Blocks on each multiprocessor.
-    resident: int
     #: The tiles that a warp has in flight.
     stages: int
     #: The warps that join the pieces of one head.
     mergers: int
-    #: The tiles that a warp prefetches before the previous kernel ends.
-    early: int
-    #: The next kernel may start when a warp has this many tiles left. Any sooner, what it prefetched would leave L2.
-    lead: int
-    in_flight: int = 4
-    fit: int = 0
 
 
 @T.macro
@@ -65,6 +59,8 @@ def build(kernel: "Kernel") -> PrimFunc:
         return cpu.build(p)
     knobs, pdl = Knobs(**dict(kernel.config.knobs)), kernel.target.has_pdl
     units = p.kv_heads * -(-p.ratio // HEADS_A_WARP)
+    # The next kernel may start when a warp has this many tiles left. Any sooner, what it prefetches would leave L2.
+    lead = knobs.stages + 1 if pdl else 0
 
     @T.prim_func
     def paged_attention(
@@ -80,13 +76,12 @@ def build(kernel: "Kernel") -> PrimFunc:
         processors: T.int32,
     ) -> None:
         T.annotate_pass_configs({**BY_HAND, "tl.disable_loop_unswitching": True})
-        workers = T.max(processors * knobs.resident * knobs.warps // units, 1)
-        sums = T.alloc_global((2 * workers, p.q_heads, padded_head(p)), "float32")
+        workers = T.max(processors * knobs.warps // units, 1)
+        sums = T.alloc_global((2 * workers, p.q_heads, p.padded_size), "float32")
         scales = T.alloc_global((2 * workers, p.q_heads, 2), "float32")
         sharers = T.alloc_global((p.batch, 2), "int32")
         with T.Kernel(T.ceildiv(workers * units, knobs.warps), threads=knobs.warps * WARP) as block:
             T.annotate_restrict_buffers(query, key_cache, value_cache, block_table, seq_lens)
-            T.annotate_min_blocks_per_sm(max(knobs.fit, knobs.resident))
             assume_aligned((query, key_cache, value_cache), knobs.lanes)
             T.assume(p.pages < MOST_TOKENS)
             T.assume(p.table_width * p.page_size < MOST_TOKENS)
@@ -98,16 +93,14 @@ def build(kernel: "Kernel") -> PrimFunc:
                 if p.batch <= _MOST_GUESSED:
                     guess = Schedule(p, block_table, seq_lens, window, True, name="guess")
                     guess.find_share(worker, workers)
-                    _prefetch(p, key_cache, value_cache, guess, attention.kv_head, knobs.early)
-                    if guess.share[0] <= knobs.lead:
+                    _prefetch(p, key_cache, value_cache, guess, attention.kv_head, knobs.stages)
+                    if guess.share[0] <= lead:
                         T.pdl_trigger()
                 T.pdl_sync()
             work = Schedule(p, block_table, seq_lens, window, False, name="work")
             work.find_share(worker, workers)
             while work.at[0] < work.stop[0]:
-                attention.attend(
-                    query, key_cache, value_cache, work, p.scale(scale, scale_is_none), knobs.lead if pdl else 0
-                )
+                attention.attend(query, key_cache, value_cache, work, p.scale(scale, scale_is_none), lead)
                 is_first = work.at[0] == work.start[0]
                 if is_first and unit == 0 and T.get_thread_binding() % WARP == 0:
                     sharers[work.sequence[0], 0] = worker
@@ -117,6 +110,6 @@ def build(kernel: "Kernel") -> PrimFunc:
                 else:
                     attention.store_piece(sums, scales, slot_of(worker, is_first))
                 work.next_sequence()
-        merge(p, sums, scales, sharers, o, knobs.mergers, knobs.in_flight, pdl)
+        merge(p, sums, scales, sharers, o, knobs.mergers, pdl)
 
     return paged_attention

@@ -7,12 +7,14 @@ import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr
 from kernelforge.ops.attention.problem import LOWEST, Problem
-from kernelforge.ops.attention.warp import padded_head
 from kernelforge.ops.by_hand import far
 from kernelforge.ops.hardware import WARP
 
-_LEAST_WARPS = 8
+#: Few enough that a block finds registers beside one of the first launch.
+_LEAST_WARPS = 4
 _LANES = 4
+#: The vectors that a thread has in flight.
+_LOADS = 8
 
 
 def slot_of(worker: Expr, is_first: Expr) -> Expr:
@@ -21,12 +23,11 @@ def slot_of(worker: Expr, is_first: Expr) -> Expr:
 
 
 @T.macro
-def merge(
-    p: Problem, sums: Buffer, scales: Buffer, sharers: Buffer, o: Buffer, mergers: int, in_flight: int, pdl: bool
-) -> None:
+def merge(p: Problem, sums: Buffer, scales: Buffer, sharers: Buffer, o: Buffer, mergers: int, pdl: bool) -> None:
     """`mergers` warps take turns at the pieces of one head. `sharers` has each sequence's first and last worker."""
-    size, warps = padded_head(p), max(mergers, _LEAST_WARPS)
+    size, warps = p.padded_size, max(mergers, _LEAST_WARPS)
     chunks = -(-size // (WARP * _LANES))
+    in_flight = _LOADS // chunks
     with T.Kernel(p.batch, -(-p.q_heads * mergers // warps), threads=warps * WARP) as (sequence, group):
         T.annotate_restrict_buffers(sums, scales, sharers)
         warp, lane = T.get_thread_binding() // WARP, T.get_thread_binding() % WARP

@@ -1,6 +1,7 @@
+import math
 from collections.abc import Mapping
 
-from kernelforge.ops.hardware import VECTOR_BYTES
+from kernelforge.ops.hardware import HALF_OF_SHARED_BYTES, VECTOR_BYTES
 from kernelforge.plugin import Config, Dim, Key, Op, Scalar, Target, Tensor
 from kernelforge.signature import ITEM_BYTES
 
@@ -9,6 +10,9 @@ VECTOR = VECTOR_BYTES // 2  # in elements
 LARGEST_HEAD = 256
 #: No key holds the lengths, so counts of bytes and operations are for sequences of this many tokens.
 TYPICAL_LENGTH = 1024
+#: The tokens that a warp takes at a time, and the depth of its matrix instruction.
+TILE = 16
+_MOST_STAGES = 8
 _INDEX_DTYPES = ("int32", "int64")
 
 
@@ -25,8 +29,27 @@ def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
     }
 
 
-def _split(strategy: str, lanes: int) -> Config:
-    return Config.of(strategy, lanes=lanes, warps=6, resident=1, stages=2, mergers=8, early=2, lead=3, in_flight=8, fit=2)
+def padded_head(head_size: int) -> int:
+    return math.ceil(head_size / TILE) * TILE
+
+
+def _stage_bytes(key: Key) -> int:
+    """A tile's keys and values in shared memory."""
+    return 2 * TILE * (padded_head(key.size("head_size")) + VECTOR) * ITEM_BYTES[key.dtype]
+
+
+def _split(key: Key, target: Target, warps: int, mergers: int) -> Config:
+    """A block takes over half of the shared memory. Under PDL, two could otherwise land on one multiprocessor."""
+    room = target.shared_bytes // _stage_bytes(key)
+    warps = min(warps, room // 2)
+    stages = min(max(HALF_OF_SHARED_BYTES // (warps * _stage_bytes(key)) + 1, 2), room // warps, _MOST_STAGES)
+    lanes = VECTOR if key.size("head_size") % VECTOR == 0 else 1
+    return Config.of("split", lanes=lanes, warps=warps, stages=stages, mergers=mergers)
+
+
+def _warp_counts(key: Key) -> tuple[int, int]:
+    """For few sequences, and for many. Fewer warps leave fewer pieces to join."""
+    return (8, 12) if key.size("head_size") <= 64 else (4, 8) if key.size("head_size") <= 128 else (4, 6)
 
 
 def _configs(family: Key, target: Target) -> list[Config]:
@@ -34,11 +57,20 @@ def _configs(family: Key, target: Target) -> list[Config]:
         return [Config.of("portable")]
     if family.dtype == "float32" or family.size("head_size") > LARGEST_HEAD:
         return []
-    return [_split("split", VECTOR if family.size("head_size") % VECTOR == 0 else 1)]
+    return sorted({_split(family, target, warps, each) for warps in _warp_counts(family) for each in (1, 4, 16)})
+
+
+def _default(key: Key, target: Target) -> Config:
+    if not target.is_cuda:
+        return Config.of("portable")
+    heads, (few, many) = key.size("batch") * key.size("q_heads"), _warp_counts(key)
+    if heads <= 128:
+        return _split(key, target, few, 16)
+    return _split(key, target, many, 4 if heads <= 512 else 1)
 
 
 def _view_configs(family: Key, target: Target) -> list[Config]:
-    return [_split("strided", 1)] if target.is_cuda else []
+    return [Config.of("strided", lanes=1, warps=4, stages=1, mergers=4)] if target.is_cuda else []
 
 
 def _untouched_bytes(key: Key) -> int:
@@ -69,6 +101,7 @@ OPS = [
         tensors=_tensors,
         strategies=("split", "portable"),
         configs=_configs,
+        default=_default,
         view_configs=_view_configs,
         flops=lambda key: 4 * TYPICAL_LENGTH * key.size("batch") * key.size("q_heads") * key.size("head_size"),
         untouched_bytes=_untouched_bytes,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr, size, strided
+from kernelforge.ops.attention.op import padded_head
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel
@@ -19,6 +20,7 @@ class Problem:
         self.dtype, self._any_strides = family.dtype, kernel.config.strategy != "split"
         self.q_heads, self.kv_heads = family.size("q_heads"), family.size("kv_heads")
         self.head_size, self.page_size = family.size("head_size"), family.size("page_size")
+        self.padded_size = padded_head(self.head_size)
         #: The query heads that share a key head.
         self.ratio = self.q_heads // self.kv_heads
         self.batch, self.pages, self.table_width = size("batch"), size("pages"), size("table_width")

@@ -7,11 +7,11 @@ each worker. So a worker may have many short sequences, or a piece of a long one
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr
+from kernelforge.ops.attention.op import TILE
 from kernelforge.ops.attention.problem import Problem
 from kernelforge.ops.by_hand import far
 from kernelforge.ops.hardware import WARP
 
-TILE = 16
 #: Tokens and tiles are counted in 32 bits.
 MOST_TOKENS = 2**30
 

@@ -5,21 +5,17 @@ import math
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr, wide
+from kernelforge.ops.attention.op import TILE
 from kernelforge.ops.attention.problem import LOWEST, Problem
-from kernelforge.ops.attention.schedule import TILE, Schedule
+from kernelforge.ops.attention.schedule import Schedule
 from kernelforge.ops.by_hand import VECTOR, far, warp_multiply_add
 from kernelforge.ops.hardware import WARP
 from kernelforge.ops.vectors import as_vectors, vector_offset
 
 #: The rows of mma.sync.
 HEADS_A_WARP = 16
-_DEPTH = 16
 #: Weights are this power of two too large, and so is their total. Otherwise small ones would vanish in float16.
 _HEADROOM = {"float16": 14.0, "bfloat16": 0.0}
-
-
-def padded_head(p: Problem) -> int:
-    return -(-p.head_size // _DEPTH) * _DEPTH
 
 
 @T.meta_class
@@ -31,7 +27,7 @@ class Attention:
     """
 
     def __init__(self, p: Problem, unit: Expr, warps: int, stages: int, lanes: int, name: str) -> None:
-        self._p, self._stages, self._lanes, self._size = p, stages, lanes, padded_head(p)
+        self._p, self._stages, self._lanes, self._size = p, stages, lanes, p.padded_size
         self._halves = 1 if p.ratio <= 8 else 2
         groups = -(-p.ratio // HEADS_A_WARP)
         self.kv_head, self._first_head = unit // groups, unit % groups * HEADS_A_WARP
@@ -140,14 +136,14 @@ class Attention:
         dtype, lane = self._p.dtype, self._lane
         for at in T.unroll(8):
             self._scores[at] = 0
-        for step in T.unroll(self._size // _DEPTH):
-            self._load_operand(stage, 0, lane // 16 * 8 + lane % 8, step * _DEPTH + lane // 8 % 2 * 8)
+        for step in T.unroll(self._size // TILE):
+            self._load_operand(stage, 0, lane // 16 * 8 + lane % 8, step * TILE + lane // 8 % 2 * 8)
             for eight in T.unroll(2):
                 warp_multiply_add(dtype, self._query, step * 8, self._operand, eight * 4, self._scores, eight * 4)
         for half in T.unroll(self._halves):
             self._weigh(half, rows, scale)
-        for step in T.unroll(self._size // _DEPTH):
-            self._load_operand(stage, 1, lane % 16, step * _DEPTH + lane // 16 * 8)
+        for step in T.unroll(self._size // TILE):
+            self._load_operand(stage, 1, lane % 16, step * TILE + lane // 16 * 8)
             for part in T.unroll(self._halves):
                 for eight in T.unroll(2):
                     sums_at = step * 8 + eight * 4

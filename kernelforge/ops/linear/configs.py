@@ -1,17 +1,26 @@
-"""The configs of a family, and the one that serves a key until it is tuned."""
+"""The configs of a family, and the one that serves a key until it is tuned.
+
+Under PDL a kernel's blocks start wherever the previous kernel leaves room. If two land on one multiprocessor and none
+on another, the call takes up to half as long again. So a config has either as many blocks as fit on the GPU, or more.
+"""
 
 import math
 
-from kernelforge.ops.hardware import SLAB, VECTOR_BYTES, WARP
+from kernelforge.ops.hardware import HALF_OF_SHARED_BYTES, SLAB, VECTOR_BYTES
 from kernelforge.plugin import Config, Key, Target
 
 VECTOR = VECTOR_BYTES // 2  # in elements
 #: Tiles are cut for an H100's count. Any other gives the same results.
 _PROCESSORS = 132
-#: The elements of the weight that a call prefetches: what memory delivers between two kernels.
+#: Clusters of four cannot use them all.
+_PROCESSORS_IN_FOURS = 112
+#: The elements of the weight that a call prefetches: about what memory delivers between two kernels.
 _WARM = 4 << 20
-_LINE = 64
-_WIDEST_TILE = 256
+_LINE = 64  # elements in 128 bytes
+_WIDEST_TILE = 128
+_MOST_STAGES = 32
+#: The least k that is worth splitting.
+_LEAST_SPLIT = 1024
 
 
 def parts_of(key: Key) -> int:
@@ -19,69 +28,79 @@ def parts_of(key: Key) -> int:
     return 2 if key.op == "gated_linear" else 1
 
 
+def _weight_rows(key: Key) -> int:
+    return parts_of(key) * key.size("n")
+
+
 def _up_to_multiple(value: float, of: int) -> int:
     return math.ceil(value / of) * of
 
 
-def _warm(width: int, blocks: int, depth: int, total: int) -> int:
-    return min(_up_to_multiple(total / (width * blocks), _LINE), _up_to_multiple(depth, _LINE))
+def _warm(rows_at_once: int, depth: int, total: int = _WARM) -> int:
+    return _up_to_multiple(min(total / rows_at_once, depth), _LINE)
 
 
-def direct(
-    family: Key, block_m: int, width: int, warps: int, steps: int, resident: int, total: int = _WARM, slices: int = 0
-) -> Config:
-    n, k, parts = family.size("n"), family.size("k"), parts_of(family)
-    slices = slices or max(8 // block_m, 2)
-    block_n, step_k = max(width // parts, 1), slices * 4 * VECTOR
+def _direct(key: Key, block_m: int, width: int, warps: int, resident: int, warm: int = _WARM) -> Config:
+    """`width` counts the rows of the weight that a block reads."""
+    k, slices = key.size("k"), 8 if block_m == 1 else 2
+    step_k = slices * 4 * VECTOR
     warps = min(warps, math.ceil(k / step_k))
     return Config.of(
         "direct",
         lanes=VECTOR if k % VECTOR == 0 else 1,
         block_m=block_m,
-        block_n=block_n,
+        block_n=width // parts_of(key),
         slices=slices,
         warps=warps,
-        steps=min(steps, math.ceil(k / (warps * step_k))),
+        steps=2 if k > warps * step_k and k % VECTOR == 0 else 1,
         resident=resident,
-        warm=_warm(parts * block_n, min(math.ceil(n / block_n), resident * _PROCESSORS), k, total),
+        warm=_warm(min(_weight_rows(key), width * resident * _PROCESSORS), k, warm),
     )
 
 
-def staged(
-    family: Key, block_m: int, splits: int, blocks: int = 1, kilobytes: int = 110, total: int = _WARM, block_k: int = 0, **more: int
-) -> Config:
-    n, k, parts = family.size("n"), family.size("k"), parts_of(family)
-    waves = math.ceil(parts * n * splits / (_WIDEST_TILE * _PROCESSORS * blocks))
-    block_n = _up_to_multiple(n * splits / (_PROCESSORS * blocks * waves), 8)
-    lines = kilobytes * 1024 // (2 * _LINE)
-    block_k = block_k or (2 * _LINE if 8 * (parts * block_n + block_m) <= lines else _LINE)
-    x_lines = block_m * block_k // _LINE
-    spare = _up_to_multiple(SLAB - block_m, x_lines)
-    stages = min((lines - spare) // ((parts * block_n + block_m) * block_k // _LINE), 10)
-    depth = _up_to_multiple(k / splits, block_k)
-    resident = max(blocks, 2) if kilobytes <= 110 else 1
-    first_blocks = min(math.ceil(n / block_n) * splits, resident * _PROCESSORS)
-    return Config.of(
-        "staged",
-        block_m=block_m,
-        block_n=block_n,
-        block_k=block_k,
-        stages=max(min(stages, depth // block_k), 2),
-        splits=splits,
-        resident=resident,
-        warm=_warm(parts * block_n, first_blocks, depth, total),
-        **more,
-    )
+def _staged(key: Key, block_m: int, splits: int, resident: int, *, deep: bool = False) -> Config:
+    """A block that is alone takes just over half of the shared memory, or if it is `deep`, nearly all."""
+    places = (_PROCESSORS_IN_FOURS if splits == 4 else _PROCESSORS) * resident // splits
+    waves = math.ceil(_weight_rows(key) / (min(_WIDEST_TILE, 2 * _WIDEST_TILE // resident) * places))
+    block_n = _up_to_multiple(key.size("n") / (places * waves), 8)
+    width, room = parts_of(key) * block_n, 2 * HALF_OF_SHARED_BYTES // resident - 4096
+    block_k = 2 * _LINE if 4 * (width + block_m) * 4 * _LINE <= room else _LINE
+    stage_bytes = 2 * (width + block_m) * block_k
+    spare_bytes = 2 * _up_to_multiple((SLAB - block_m) * _LINE, block_m * block_k)
+    stages = (room - spare_bytes) // stage_bytes
+    if resident == 1 and not deep:
+        stages = min(max((HALF_OF_SHARED_BYTES - spare_bytes) // stage_bytes + 1, 4), stages)
+    warm = _warm(min(_weight_rows(key) * splits, width * resident * _PROCESSORS), math.ceil(key.size("k") / splits))
+    knobs = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "stages": min(stages, _MOST_STAGES)}
+    return Config.of("staged", **knobs, splits=splits, resident=resident, warm=warm)
 
 
-def _choice(key: Key, target: Target, rows: int) -> Config:
-    n, k = parts_of(key) * key.size("n"), key.size("k")
-    block_m = min(max(1 << (rows - 1).bit_length(), 8), SLAB)
+def _staged_choices(key: Key, block_m: int) -> list[Config]:
+    """The likeliest first. A narrow tile is bound by the latency of its instructions, so it is better to split k."""
+    rows = _weight_rows(key)
+    if rows > _WIDEST_TILE * _PROCESSORS:
+        return [_staged(key, block_m, 1, 2), *([_staged(key, block_m, 1, 4)] if block_m <= 16 else [])]
+    if rows > 64 * _PROCESSORS or key.size("k") < _LEAST_SPLIT:
+        splits = [1]
+    elif rows > 32 * _PROCESSORS:
+        splits = [1, 2]
+    else:
+        splits = [2, 1] if rows > 12 * _PROCESSORS else [4, 2]
+    first, *others = (_staged(key, block_m, each, 1) for each in splits)
+    return [first, _staged(key, block_m, splits[0], 1, deep=True), *others]
+
+
+def _choices(key: Key, target: Target, rows: int) -> list[Config]:
+    """For that many rows, the likeliest first."""
     if rows == 1:
-        return direct(key, 1, 4, 8, 2, 3)
-    if target.name != "sm_90a" or k % VECTOR or (rows <= 8 and n <= 3072):
-        return direct(key, 8, 16, 8, 2, 2)
-    return staged(key, block_m, 2 if n <= 4096 else 1, blocks=2 if n > 20000 else 1)
+        return [_direct(key, 1, 4, 8, 3), _direct(key, 1, 4, 8, 3, _WARM // 2), _direct(key, 1, 2, 8, 4)]
+    block_m = min(max(1 << (rows - 1).bit_length(), 8), SLAB)
+    direct = _direct(key, 8, 16, 8, 2) if block_m == 8 else _direct(key, 16, 16, 16, 1)
+    if target.name != "sm_90a" or key.size("k") % VECTOR:
+        return [direct]
+    if block_m > 16:
+        return _staged_choices(key, block_m)
+    return [*_staged_choices(key, block_m), direct]
 
 
 def candidates(family: Key, target: Target) -> list[Config]:
@@ -89,14 +108,14 @@ def candidates(family: Key, target: Target) -> list[Config]:
         return [Config.of("portable")]
     if family.dtype == "float32":
         return []
-    return sorted({_choice(family, target, rows) for rows in (1, 8, 16, 32, 64)})
+    return sorted({config for rows in (1, 8, 16, 32, 64) for config in _choices(family, target, rows)})
 
 
 def default(key: Key, target: Target) -> Config:
-    return _choice(key, target, key.size("rows")) if target.is_cuda else Config.of("portable")
+    return _choices(key, target, key.size("rows"))[0] if target.is_cuda else Config.of("portable")
 
 
 def for_views(family: Key, target: Target) -> list[Config]:
     if not target.is_cuda:
         return [Config.of("strided")]
-    return [Config.of("strided", **dict(direct(family, 8, 16, 8, 1, 2).knobs) | {"lanes": 1})]
+    return [Config.of("strided", **dict(_direct(family, 8, 16, 8, 2).knobs) | {"lanes": 1, "steps": 1})]

@@ -25,7 +25,7 @@ class Knobs(NamedTuple):
     lanes: int
     block_m: int
     block_n: int
-    #: The slices of k in one load of a warp: 2, 4 or 8.
+    #: The slices of k in one load of a warp: 2 or 8.
     slices: int
     warps: int
     #: The vectors of each row that a lane has in flight.
@@ -89,6 +89,7 @@ def build(p: Problem, knobs: Knobs, pdl: bool) -> PrimFunc:
             for at in T.unroll(pairs * across * 4):
                 sums[at] = 0
             if pdl:
+                # Any sooner, what the next kernel prefetches would be pushed out of L2 again.
                 if turns <= last_turns:
                     T.pdl_trigger()
                 if block < resident * processors:
@@ -128,7 +129,6 @@ def build(p: Problem, knobs: Knobs, pdl: bool) -> PrimFunc:
                     own += T.shfl_xor(own, 4)
                     if slices > 2:
                         own += T.shfl_xor(own, 9)
-                    if slices > 4:
                         own += T.shfl_xor(own, 18)
                     if g % slices == 0 and 2 * t % slices == 0:
                         partial[warp, row_load * rows_a_load + g // slices, load * rows_a_load + 2 * t // slices] = own

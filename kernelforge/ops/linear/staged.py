@@ -33,17 +33,13 @@ class Knobs(NamedTuple):
     resident: int
     #: How much of each row of the weight the first blocks prefetch, in elements.
     warm: int
-    tail: int = 0
-    lead: int = 0
-    overlap: int = 1
 
 
 def build(p: Problem, knobs: Knobs) -> PrimFunc:
-    block_m, block_n, block_k, stages, splits = knobs[:5]
+    block_m, block_n, block_k, stages, splits, resident, warm = knobs
     width = p.parts * block_n
     steps = -(-p.k // (splits * block_k))
-    warm = min(knobs.warm, steps * block_k)
-    lead = -(-(knobs.lead or warm) // block_k)
+    last_steps = -(-warm // block_k)
     lanes = math.gcd(p.n, 4)
     # The instruction reads 64 rows of x whatever block_m is. The others give sums that are never stored.
     spare_stages = -(-(SLAB - block_m) * LINE // (block_m * block_k))
@@ -74,11 +70,11 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
                 arrived = T.alloc_cluster_barrier([splits])
             else:
                 received = ours
-            if steps <= lead:
+            # Any sooner, what the next kernel prefetches would be pushed out of L2 again.
+            if steps <= last_steps:
                 T.pdl_trigger()
-            if block < knobs.resident * processors:
-                first = split * steps * block_k + (steps * block_k - warm if knobs.tail else 0)
-                p.prefetch(weight, T.cast(left, "int64"), block_n, first, warm, _THREADS)
+            if block < resident * processors:
+                p.prefetch(weight, T.cast(left, "int64"), block_n, split * steps * block_k, warm, _THREADS)
             T.pdl_sync()
             p.prefetch_bias(bias, T.cast(left, "int64"), block_n)
             if warp == _WORKERS // WARP:
@@ -104,8 +100,8 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
                     T.sync_warp()
                     if thread % WARP == 0:
                         T.mbarrier_arrive(full[stage])
-                    if steps > lead:
-                        if step == steps - lead:
+                    if steps > last_steps:
+                        if step == steps - last_steps:
                             T.pdl_trigger()
             else:
                 rows.describe()
@@ -113,9 +109,10 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
                 for step in T.serial(steps):
                     T.mbarrier_wait_parity(full[step % stages], step // stages % 2)
                     multiply_add(rows, weights, step % stages, 0, sums, step > 0)
-                    T.wait_wgmma(knobs.overlap)
-                    if thread % WARP == 0 and step >= knobs.overlap:
-                        T.mbarrier_arrive(empty[(step + stages - knobs.overlap) % stages])
+                    # Release the previous stage, not this one: its WGMMA is still in flight.
+                    T.wait_wgmma(1)
+                    if thread % WARP == 0 and step > 0:
+                        T.mbarrier_arrive(empty[(step + stages - 1) % stages])
                 T.wait_wgmma(0)
                 T.warpgroup_fence_operand(sums)
             # The sums may take the memory of the stages.
