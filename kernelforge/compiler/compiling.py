@@ -28,8 +28,9 @@ MOST_SECONDS = 900
 #: The memory that one job takes at its peak: a worker with TileLang, and nvcc.
 _JOB_BYTES = 1 << 30
 _NO_MEMORY = "a compiler ran out of memory, or was killed, even at -j 1; give the build at least 2 GiB"
-#: What a compiler says when two kernels bring the same prelude, and that has no include guard.
-_DEFINED_TWICE = r"redefinition|already been (defined|declared)"
+#: What a compiler says when two kernels bring the same prelude, and that has no include guard, or when their dynamic
+#: shared memory has one name and two types.
+_DEFINED_TWICE = r"redefinition|already been (defined|declared)|incompatible with previous"
 _PRELOADED = "kernelforge.compiler.worker"
 
 

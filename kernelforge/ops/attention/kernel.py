@@ -88,7 +88,7 @@ def build(kernel: "Kernel") -> PrimFunc:
             T.assume(p.batch * (p.table_width * tiles_a_page(p) + 1) < MOST_TOKENS)
             warp = T.alloc_var("int32", block * knobs.warps + T.shfl_sync(T.get_thread_binding() // WARP, 0))
             worker, unit = T.truncdiv(warp, units), T.truncmod(warp, units)
-            attention = Attention(p, unit, knobs.warps, knobs.stages, knobs.lanes, name="attention")
+            attention = Attention(p, unit, knobs.warps, knobs.stages, knobs.lanes, name=p.dtype)
             if pdl:
                 if p.batch <= _MOST_GUESSED:
                     guess = Schedule(p, block_table, seq_lens, window, True, name="guess")

@@ -37,8 +37,9 @@ class Attention:
         self._tiles = T.alloc_shared((warps, stages, 2, TILE, self._size + VECTOR), p.dtype)
         self._query = T.alloc_local((self._size // 2,), p.dtype)
         self._operand, self._weights = T.alloc_local((8,), p.dtype), T.alloc_local((8 * self._halves,), p.dtype)
-        self._scores, self._sums = T.alloc_local((8,), "float32"), T.alloc_local((self._size // 2,), "float32")
-        self._peak, self._total = (T.alloc_local((self._halves,), "float32") for _ in range(2))
+        self._scores, self._products = (T.alloc_local((8,), "float32") for _ in range(2))
+        self._sums = T.alloc_local((self._halves, self._size // 8, 2), "float32")
+        self._peak, self._total, self._decay = (T.alloc_local((self._halves,), "float32") for _ in range(3))
 
     def _head(self, half: Expr) -> tuple[Expr, Expr]:
         """One of this lane's query heads, and whether there is such a one."""
@@ -49,12 +50,13 @@ class Attention:
     def _begin(self, query: Buffer, sequence: Expr) -> None:
         for at in T.unroll(self._size // 2):
             self._query[at] = 0
-            self._sums[at] = 0
         for half in T.unroll(self._halves):
             self._peak[half] = LOWEST
             self._total[half] = 0
             head, exists = self._head(half)
             for eight in T.unroll(self._size // 8):
+                for at in T.unroll(2):
+                    self._sums[half, eight, at] = 0
                 column = eight * 8 + self._lane % 4 * 2
                 if self._lanes > 1:
                     if exists and eight * 8 < self._p.head_size:
@@ -103,7 +105,7 @@ class Attention:
 
     @T.inline
     def _weigh(self, half: Expr, rows: Expr, scale: Expr) -> None:
-        """From a head's scores to its weights, and its earlier sums to the new peak. Powers are of two."""
+        """From a head's scores to its weights, and to the decay of its earlier sums. Powers are of two."""
         peak = T.alloc_var("float32", self._peak[half])
         for eight in T.unroll(2):
             for at in T.unroll(2):
@@ -113,9 +115,9 @@ class Attention:
                 peak = T.max(peak, self._scores[place])
         peak = T.max(peak, T.shfl_xor(peak, 1))
         peak = T.max(peak, T.shfl_xor(peak, 2))
-        decay = T.alloc_var("float32", T.exp2(self._peak[half] - peak))
+        self._decay[half] = T.exp2(self._peak[half] - peak)
         self._peak[half] = peak
-        self._total[half] *= decay
+        self._total[half] *= self._decay[half]
         for eight in T.unroll(2):
             for at in T.unroll(2):
                 place = eight * 4 + half * 2 + at
@@ -124,12 +126,6 @@ class Attention:
                 self._weights[place] = T.cast(self._scores[place], self._p.dtype)
                 left_out = T.cast(self._scores[place] - wide(self._weights[place]), self._p.dtype)
                 self._weights[place + (2 if self._halves == 1 else 8)] = left_out
-        # Past a sequence's first tiles, a new peak is rare.
-        has_moved = T.alloc_var("int32", T.any_sync(decay != 1))
-        if has_moved != 0:
-            for eight in T.unroll(self._size // 8):
-                for at in T.unroll(4 // self._halves):
-                    self._sums[eight * 4 + half * 2 + at] *= decay
 
     @T.inline
     def _add_tile(self, stage: Expr, rows: Expr, scale: Expr) -> None:
@@ -144,10 +140,23 @@ class Attention:
             self._weigh(half, rows, scale)
         for step in T.unroll(self._size // TILE):
             self._load_operand(stage, 1, lane % 16, step * TILE + lane // 16 * 8)
+            # Tensor cores round toward zero, which over a long sequence would add up. So they start anew at each tile.
+            for at in T.unroll(8):
+                self._products[at] = 0
             for part in T.unroll(self._halves):
                 for eight in T.unroll(2):
-                    sums_at = step * 8 + eight * 4
-                    warp_multiply_add(dtype, self._weights, part * 8, self._operand, eight * 4, self._sums, sums_at)
+                    warp_multiply_add(
+                        dtype, self._weights, part * 8, self._operand, eight * 4, self._products, eight * 4
+                    )
+            for half in T.unroll(self._halves):
+                for eight in T.unroll(2):
+                    for at in T.unroll(2):
+                        place = half, 2 * step + eight, at
+                        self._sums[place] = self._sums[place] * self._decay[half] + self._product(half, eight, at)
+
+    def _product(self, half: Expr, eight: Expr, at: Expr) -> Expr:
+        first = eight * 4 + half * 2 + at
+        return self._products[first] + self._products[first + 2] if self._halves == 1 else self._products[first]
 
     @T.inline
     def attend(self, query: Buffer, keys: Buffer, values: Buffer, work: Schedule, scale: Expr, lead: int) -> None:
@@ -185,10 +194,6 @@ class Attention:
             self._total[half] += T.shfl_xor(self._total[half], 1)
             self._total[half] += T.shfl_xor(self._total[half], 2)
 
-    def _sum(self, half: Expr, eight: Expr, at: Expr) -> Expr:
-        first = eight * 4 + at
-        return self._sums[first] + self._sums[first + 2] if self._halves == 1 else self._sums[first + half * 2]
-
     @T.inline
     def store_result(self, o: Buffer, sequence: Expr) -> None:
         for half in T.unroll(self._halves):
@@ -199,20 +204,17 @@ class Attention:
                     for at in T.unroll(2):
                         column = eight * 8 + self._lane % 4 * 2 + at
                         if column < self._p.head_size:
-                            result = T.cast(self._sum(half, eight, at) * factor, self._p.dtype)
+                            result = T.cast(self._sums[half, eight, at] * factor, self._p.dtype)
                             o[far((sequence, head, column))] = result
 
     @T.inline
     def store_piece(self, sums: Buffer, scales: Buffer, slot: Expr) -> None:
-        pair = T.alloc_local((2,), "float32")
         for half in T.unroll(self._halves):
             head, exists = self._head(half)
             if exists:
                 for eight in T.unroll(self._size // 8):
-                    for at in T.unroll(2):
-                        pair[at] = self._sum(half, eight, at)
                     for at in T.vectorized(2):
-                        sums[slot, head, eight * 8 + self._lane % 4 * 2 + at] = pair[at]
+                        sums[slot, head, eight * 8 + self._lane % 4 * 2 + at] = self._sums[half, eight, at]
                 if self._lane % 4 == 0:
                     scales[slot, head, 0] = self._peak[half]
                     scales[slot, head, 1] = self._total[half]
