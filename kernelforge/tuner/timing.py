@@ -101,7 +101,8 @@ class Stopwatch:
         graph.replay()
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
-        def sample() -> float:
+        # A graph holds only addresses. The rival holds the tensors, whose memory would otherwise be given out again.
+        def sample(_kept: Rival = rival) -> float:
             # Reading leaves no dirty lines, and keeps the GPU busy while the host launches the graph.
             filler.sum()
             start.record()

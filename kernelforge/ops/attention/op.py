@@ -48,7 +48,7 @@ def _split(key: Key, target: Target, warps: int, mergers: int) -> Config:
 
 
 def _warp_counts(key: Key) -> tuple[int, int]:
-    """For few sequences, and for many. Fewer warps leave fewer pieces to join."""
+    """The first are enough to keep memory busy, and leave fewer pieces to join."""
     return (8, 12) if key.size("head_size") <= 64 else (4, 8) if key.size("head_size") <= 128 else (4, 6)
 
 
@@ -63,10 +63,8 @@ def _configs(family: Key, target: Target) -> list[Config]:
 def _default(key: Key, target: Target) -> Config:
     if not target.is_cuda:
         return Config.of("portable")
-    heads, (few, many) = key.size("batch") * key.size("q_heads"), _warp_counts(key)
-    if heads <= 128:
-        return _split(key, target, few, 16)
-    return _split(key, target, many, 4 if heads <= 512 else 1)
+    heads = key.size("batch") * key.size("q_heads")
+    return _split(key, target, _warp_counts(key)[0], 16 if heads <= 64 else 4 if heads <= 512 else 1)
 
 
 def _view_configs(family: Key, target: Target) -> list[Config]:

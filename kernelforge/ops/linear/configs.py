@@ -87,20 +87,25 @@ def _staged_choices(key: Key, block_m: int) -> list[Config]:
     else:
         splits = [2, 1] if rows > 12 * _PROCESSORS else [4, 2]
     first, *others = (_staged(key, block_m, each, 1) for each in splits)
-    return [first, _staged(key, block_m, splits[0], 1, deep=True), *others]
+    deep = _staged(key, block_m, splits[0], 1, deep=True)
+    # With many rows, x takes much of each stage.
+    return [first, deep, *others] if block_m <= 16 else [deep, first, *others]
 
 
 def _choices(key: Key, target: Target, rows: int) -> list[Config]:
     """For that many rows, the likeliest first."""
     if rows == 1:
-        return [_direct(key, 1, 4, 8, 3), _direct(key, 1, 4, 8, 3, _WARM // 2), _direct(key, 1, 2, 8, 4)]
+        wide, narrow = [_direct(key, 1, 4, 8, 3, warm) for warm in (_WARM // 2, _WARM)], _direct(key, 1, 2, 8, 4)
+        return [*wide, narrow] if _weight_rows(key) > 9 * _PROCESSORS else [narrow, *wide]
     block_m = min(max(1 << (rows - 1).bit_length(), 8), SLAB)
     direct = _direct(key, 8, 16, 8, 2) if block_m == 8 else _direct(key, 16, 16, 16, 1)
     if target.name != "sm_90a" or key.size("k") % VECTOR:
         return [direct]
     if block_m > 16:
         return _staged_choices(key, block_m)
-    return [*_staged_choices(key, block_m), direct]
+    # Where the prefetch holds the whole weight, what is left is latency, and `direct` has less.
+    is_small = _weight_rows(key) * key.size("k") <= _WARM
+    return [direct, *_staged_choices(key, block_m)] if is_small else [*_staged_choices(key, block_m), direct]
 
 
 def candidates(family: Key, target: Target) -> list[Config]:
