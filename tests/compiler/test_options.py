@@ -63,3 +63,9 @@ def test_pass_configs_become_the_flags_that_tilelang_gives_nvcc():
     fingerprints = {name: each.entry["fingerprint"] for name, each in lowered.items()}
     assert fingerprints.pop("annotated_fast_math") == fingerprints["fast_math"]
     assert len(set(fingerprints.values())) == 3
+
+
+@pytest.mark.slow
+def test_kernels_whose_shared_memory_has_one_name_and_two_types_still_build(cache, tmp_path):
+    spec = write_spec(tmp_path, "both", "op: backwards, dtypes: [float16, float32], shapes: {n: 64}", plugin="staging")
+    assert build(cache, spec, target="sm_90a")["compiled"] == 2

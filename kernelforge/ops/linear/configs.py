@@ -85,7 +85,7 @@ def _staged_choices(key: Key, block_m: int) -> list[Config]:
     elif rows > 32 * _PROCESSORS:
         splits = [1, 2]
     else:
-        splits = [2, 1] if rows > 12 * _PROCESSORS else [4, 2]
+        splits = [4, 2] if rows <= 12 * _PROCESSORS and key.size("k") > 2 * _LEAST_SPLIT else [2, 1]
     first, *others = (_staged(key, block_m, each, 1) for each in splits)
     deep = _staged(key, block_m, splits[0], 1, deep=True)
     # With many rows, x takes much of each stage.
@@ -96,7 +96,7 @@ def _choices(key: Key, target: Target, rows: int) -> list[Config]:
     """For that many rows, the likeliest first."""
     if rows == 1:
         wide, narrow = [_direct(key, 1, 4, 8, 3, warm) for warm in (_WARM // 2, _WARM)], _direct(key, 1, 2, 8, 4)
-        return [*wide, narrow] if _weight_rows(key) > 9 * _PROCESSORS else [narrow, *wide]
+        return [*wide, narrow] if _weight_rows(key) > 12 * _PROCESSORS else [narrow, *wide]
     block_m = min(max(1 << (rows - 1).bit_length(), 8), SLAB)
     direct = _direct(key, 8, 16, 8, 2) if block_m == 8 else _direct(key, 16, 16, 16, 1)
     if target.name != "sm_90a" or key.size("k") % VECTOR:

@@ -35,6 +35,14 @@ class Knobs(NamedTuple):
     warm: int
 
 
+@T.macro
+def _store_row(rows: Buffer, row: Expr, sums: Buffer, half: Expr) -> None:
+    """A thread holds pairs of sums in two rows."""
+    for tile in T.unroll(sums.shape[0] // 4):
+        for at in T.vectorized(2):
+            rows[row, tile * 8 + T.get_thread_binding() % 4 * 2 + at] = sums[tile * 4 + half * 2 + at]
+
+
 def build(p: Problem, knobs: Knobs) -> PrimFunc:
     block_m, block_n, block_k, stages, splits, resident, warm = knobs
     width = p.parts * block_n
@@ -67,7 +75,7 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
             ours = T.alloc_shared((block_m, width + _PADDING), "float32")
             if splits > 1:
                 received = T.alloc_shared((block_m, width + _PADDING), "float32")
-                arrived = T.alloc_cluster_barrier([splits])
+                arrived = T.alloc_cluster_barrier([splits - 1])
             else:
                 received = ours
             # Any sooner, what the next kernel prefetches would be pushed out of L2 again.
@@ -122,15 +130,17 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
                 T.sync_threads()
             for half in T.unroll(2):
                 row = warp * 16 + half * 8 + thread % WARP // 4
-                if row < block_m:
-                    for tile in T.unroll(width // 8):
-                        for at in T.vectorized(2):
-                            ours[row, tile * 8 + thread % 4 * 2 + at] = sums[tile * 4 + half * 2 + at]
+                # A copy within the cluster may not go to its own block.
+                if splits > 1 and row // own_rows == split:
+                    _store_row(received, row, sums, half)
+                elif row < block_m:
+                    _store_row(ours, row, sums, half)
             if splits > 1:
                 T.fence_proxy_async()
             T.sync_threads()
             if splits > 1:
-                for other in T.unroll(splits):
+                for turn in T.unroll(splits - 1):
+                    other = (split + 1 + turn) % splits
                     T.copy_cluster(
                         ours[span(other * own_rows, own_rows), :],
                         received[span(split * own_rows, own_rows), :],

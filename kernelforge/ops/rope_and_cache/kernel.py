@@ -177,7 +177,9 @@ def _update_heads(
 @T.macro
 def _by_heads(p: _Tiling, a: Arguments, pdl: bool) -> None:
     T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
-    with T.Kernel(T.ceildiv(p.outer * p.inner * p.teams_a_token, p.teams_a_block), threads=p.threads) as block:
+    # A call with no tokens is still launched, since its caches are not empty, and the driver wants a block.
+    blocks = T.max(T.ceildiv(p.outer * p.inner * p.teams_a_token, p.teams_a_block), 1)
+    with T.Kernel(blocks, threads=p.threads) as block:
         # The previous kernel may still be writing any of them when this one starts.
         T.annotate_restrict_buffers(*a.tensors)
         assume_aligned((a.query, a.key, a.value, a.table, a.key_cache, a.value_cache), p.lanes)
