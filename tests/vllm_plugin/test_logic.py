@@ -112,16 +112,20 @@ def test_a_plan_finds_the_batches_that_the_release_serves(norms):
     assert not made.served("linear", lambda rows: [torch.empty(rows, 8), torch.empty(8, 8)])
 
 
-def test_products_end_at_their_limit_whatever_the_release_has(monkeypatch):
-    monkeypatch.setattr(plan, "MOST_PRODUCT_ROWS", 4)
+def test_products_end_at_their_limit_whatever_the_release_has():
     made = plan.Plan(SimpleNamespace(linear=None, supports=lambda op, x: len(x) != 3), 8)
-    served = made.served("linear", lambda rows: [torch.empty(rows)])
+    served = made.served("linear", lambda rows: [torch.empty(rows)], most=4)
     for _ in range(2):
-        made.note("product", "linear", "n=1", served, reached=frozenset({1, 2, 3}))
+        made.note("product", "linear", "n=1", served, reached=frozenset({1, 2, 3}), most=4)
     assert made.lines() == [
         "product (x2): linear took batches of 1..2; left 3 to vLLM: the release has no linear for n=1;"
         " left 4 to vLLM: the decode step is vLLM's; left 5..8 to vLLM: linear takes at most 4 rows"
     ]
+
+
+def test_a_small_weight_is_left_to_cublas_sooner():
+    weights = [torch.empty(n, 2048, dtype=torch.bfloat16, device="meta") for n in (3072, 16384)]
+    assert list(map(plan.most_product_rows, weights)) == [16, 64]
 
 
 def plain_engine():

@@ -10,9 +10,6 @@ import torch
 from kernelforge.keys import Span
 from kernelforge.runtime.kernels import Kernels
 
-#: The most rows that `linear` and `gated_linear` take. Above it, cuBLAS is as fast.
-MOST_PRODUCT_ROWS = 64
-
 #: The batch sizes that something serves.
 Rows = frozenset[int]
 #: Given a batch size, the tensors of a call.
@@ -21,6 +18,11 @@ Arguments = Callable[[int], Sequence[torch.Tensor | None]]
 
 class LeftToVllm(Exception):
     """Its message is the reason, for the log."""
+
+
+def most_product_rows(weight: torch.Tensor) -> int:
+    """Above this many rows, cuBLAS can be faster than `linear` and `gated_linear`."""
+    return 64 if weight.nbytes >= 16 << 20 else 16
 
 
 def spans(rows: Iterable[int]) -> str:
@@ -52,20 +54,19 @@ class Plan:
 
         return call
 
-    def served(self, op: str, arguments: Arguments, **keywords: Any) -> Rows:
-        """The batch sizes at which the release has a kernel for a call. Layers that are alike share one answer."""
+    def served(self, op: str, arguments: Arguments, most: int | None = None, **keywords: Any) -> Rows:
+        """The batch sizes up to `most` at which the release has a kernel for a call. Like layers share one answer."""
         if op not in dir(self.kernels):
             return frozenset()
-        key = op, tuple(map(_layout, arguments(2))), tuple(keywords.items())
+        key = op, most, tuple(map(_layout, arguments(2))), tuple(keywords.items())
         if key not in self._served:
-            sizes = [rows for rows in self.batches if rows <= self._limit(op)]
             self._served[key] = frozenset(
-                rows for rows in sizes if self.kernels.supports(op, *arguments(rows), **keywords)
+                rows for rows in self._up_to(most) if self.kernels.supports(op, *arguments(rows), **keywords)
             )
         return self._served[key]
 
-    def _limit(self, op: str) -> int:
-        return MOST_PRODUCT_ROWS if op in ("linear", "gated_linear") else len(self.batches)
+    def _up_to(self, most: int | None) -> Rows:
+        return frozenset(rows for rows in self.batches if most is None or rows <= most)
 
     def replace(self, owner: object, name: str, value: object) -> None:
         self._changes.append((owner, name, value))
@@ -78,19 +79,26 @@ class Plan:
         self._notes[kind, f"left to vLLM: {reason}"] += 1
 
     def note(
-        self, kind: str, op: str, shape: str, served: Rows, reached: Rows | None = None, besides: Rows = frozenset()
+        self,
+        kind: str,
+        op: str,
+        shape: str,
+        served: Rows,
+        reached: Rows | None = None,
+        besides: Rows = frozenset(),
+        most: int | None = None,
     ) -> None:
         """Say what an op took of one layer.
 
         The layer is called outside Inductor at the sizes `reached`, by default all. Another op does its work at those
-        `besides`.
+        `besides`. `most` is as in `served`.
         """
         taken = served if reached is None else served & reached
-        allowed = frozenset(rows for rows in self.batches if rows <= self._limit(op))
+        allowed = self._up_to(most)
         left = {
             f"the release has no {op} for {shape}": allowed - served,
             "the decode step is vLLM's": served - taken,
-            f"{op} takes at most {self._limit(op)} rows": self.batches - allowed,
+            f"{op} takes at most {most} rows": self.batches - allowed,
         }
         parts = [f"{op} took batches of {spans(taken - besides)}"] if taken - besides else []
         parts += [f"left {spans(rows - besides)} to vLLM: {reason}" for reason, rows in left.items() if rows - besides]

@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 
-from kernelforge.integrations.vllm.plan import Plan, Rows, words
+from kernelforge.integrations.vllm.plan import Plan, Rows, most_product_rows, words
 
 
 def reason_to_leave(layer: Any) -> str | None:
@@ -18,9 +18,9 @@ def reason_to_leave(layer: Any) -> str | None:
 
 def take_product(plan: Plan, kind: str, layer: Any, reached: Rows | None = None) -> None:
     weight, own_bias = layer.weight.data, getattr(layer, "bias", None)
-    n, k = weight.shape
-    served = plan.served("linear", lambda rows: [weight.new_empty((rows, k)), weight, own_bias])
-    plan.note(kind, "linear", words(weight.dtype, n=n, k=k), served, reached)
+    (n, k), most = weight.shape, most_product_rows(weight)
+    served = plan.served("linear", lambda rows: [weight.new_empty((rows, k)), weight, own_bias], most)
+    plan.note(kind, "linear", words(weight.dtype, n=n, k=k), served, reached, most=most)
     owner, dtype, cublas, linear = layer, weight.dtype, layer.quant_method.apply, plan.counted("linear")
 
     def apply(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.attention.attention import Attention, unified_at
 
 from kernelforge.integrations.vllm import attention, products
 from kernelforge.integrations.vllm.features import against_step
-from kernelforge.integrations.vllm.plan import LeftToVllm, Plan, Rows, words
+from kernelforge.integrations.vllm.plan import LeftToVllm, Plan, Rows, most_product_rows, words
 from kernelforge.integrations.vllm.structure import Block, Decoder, read_decoder
 
 _KIND = "norms, products and RoPE"
@@ -120,6 +120,7 @@ class _Need(NamedTuple):
     op: str
     shape: str
     served: Rows
+    most: int | None = None
 
 
 def _norm_need(plan: Plan, op: str, norm: Any, dtype: torch.dtype) -> _Need:
@@ -148,12 +149,13 @@ def _gate_needs(plan: Plan, layer: Any) -> tuple[_Need, _Need]:
     """Either serves: the product with its activation, or the activation after vLLM's product."""
     weight = layer.weight.data
     n, k = weight.shape[0] // 2, weight.shape[1]
-    fused, shape = plan.served("gated_linear", lambda rows: [weight.new_empty((rows, k)), weight]), f"n={n} k={k}"
+    most, shape = most_product_rows(weight), f"n={n} k={k}"
+    fused = plan.served("gated_linear", lambda rows: [weight.new_empty((rows, k)), weight], most)
     if layer.bias is not None:
         fused, shape = frozenset(), f"{shape} with a bias"
     alone = plan.served("silu_and_mul", lambda rows: [weight.new_empty((rows, 2 * n))])
     return (
-        _Need("gate and up product", "gated_linear", f"{words(weight.dtype)} {shape}", fused),
+        _Need("gate and up product", "gated_linear", f"{words(weight.dtype)} {shape}", fused, most),
         _Need("activation", "silu_and_mul", words(weight.dtype, cols=n), alone | fused),
     )
 
@@ -205,7 +207,7 @@ def take_step(plan: Plan, worker: Any) -> None:
     for need in needs:
         plan.note(need.kind, need.op, need.shape, need.served, rows)
     for fused, either in gates:
-        plan.note(fused.kind, fused.op, fused.shape, fused.served, rows)
+        plan.note(fused.kind, fused.op, fused.shape, fused.served, rows, most=fused.most)
         plan.note(either.kind, either.op, either.shape, either.served, rows, besides=fused.served)
     if not rows:
         plan.note_left("other products", "the decode step is vLLM's")

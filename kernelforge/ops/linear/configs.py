@@ -94,18 +94,21 @@ def _staged_choices(key: Key, block_m: int) -> list[Config]:
 
 def _choices(key: Key, target: Target, rows: int) -> list[Config]:
     """For that many rows, the likeliest first."""
+    elements, block_m = _weight_rows(key) * key.size("k"), min(max(1 << (rows - 1).bit_length(), 8), SLAB)
     if rows == 1:
         wide, narrow = [_direct(key, 1, 4, 8, 3, warm) for warm in (_WARM // 2, _WARM)], _direct(key, 1, 2, 8, 4)
-        return [*wide, narrow] if _weight_rows(key) > 12 * _PROCESSORS else [narrow, *wide]
-    block_m = min(max(1 << (rows - 1).bit_length(), 8), SLAB)
-    direct = _direct(key, 8, 16, 8, 2) if block_m == 8 else _direct(key, 16, 16, 16, 1)
+        direct = [*wide, narrow] if _weight_rows(key) > 12 * _PROCESSORS else [narrow, *wide]
+    else:
+        # With a short k, 16 warps take it all in one turn.
+        is_short = key.size("k") <= 16 * _LINE
+        direct = [_direct(key, 8, 16, 8, 2) if block_m == 8 and not is_short else _direct(key, 16, 16, 16, 1)]
     if target.name != "sm_90a" or key.size("k") % VECTOR:
-        return [direct]
+        return direct
+    staged = _staged_choices(key, block_m)
     if block_m > 16:
-        return _staged_choices(key, block_m)
-    # Where the prefetch holds the whole weight, what is left is latency, and `direct` has less.
-    is_small = _weight_rows(key) * key.size("k") <= _WARM
-    return [direct, *_staged_choices(key, block_m)] if is_small else [*_staged_choices(key, block_m), direct]
+        return staged
+    # A small weight's time is mostly latency, of which `direct` has less.
+    return [*direct, *staged] if elements <= (4 * _WARM if rows == 1 else _WARM) else [*staged, *direct]
 
 
 def candidates(family: Key, target: Target) -> list[Config]:

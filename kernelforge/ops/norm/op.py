@@ -53,8 +53,9 @@ def _default(key: Key, target: Target) -> Config:
         return Config.of("portable")
     if key.size("rows") * key.size("cols") <= _FEW_ELEMENTS:
         return _vectors(key, 16)
-    # Either way, a thread has 64 bytes on their way from memory.
-    return _vectors(key, 64 if key.op == "rms_norm" else 32)
+    # A thread has this many bytes on their way from memory, which the fused op takes from two tensors.
+    in_flight = 32 if key.size("rows") * key.size("cols") <= 2 * _FEW_ELEMENTS else 64
+    return _vectors(key, in_flight if key.op == "rms_norm" else in_flight // 2)
 
 
 def _view_configs(family: Key, target: Target) -> list[Config]:
