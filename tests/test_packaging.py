@@ -51,7 +51,7 @@ def test_a_wheel_outside_the_checkout_builds_built_in_specs_and_serves_them(tmp_
         import torch, kernelforge
         from kernelforge import shipped
         from kernelforge.cli import main
-        print(shipped.TUNING, *(path.stem for path in sorted(shipped.TUNING.glob("*/*.json"))))
+        print(shipped.TUNING, *sorted({path.stem for path in shipped.TUNING.glob("*/*.json")}))
         main(["build", "add", "gla_decode", "--target", "cpu"], standalone_mode=False)
         a = torch.ones(2, 4096)
         print(int(kernelforge.load().add(a, a).sum()))

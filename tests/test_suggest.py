@@ -53,9 +53,9 @@ def test_serve_with_fallback_suggest_build_and_serve_with_no_misses(device, cach
 
     with warnings.catch_warnings(record=True):
         warnings.simplefilter("always")
-        assert len(serve(kernelforge.load(cache, on_miss="fallback", miss_log=tmp_path / "log"))) == 18
+        assert len(serve(kernelforge.load(cache, on_miss="fallback", miss_log=tmp_path / "log"))) == 30
     spec = read_back(cli("suggest", tmp_path / "log").stdout, tmp_path)
-    assert len(spec.requests) == 7
+    assert len(spec.requests) == 11
     cli("check", spec.path, "--covered", "--cache", cache, status=1)
     cli("build", spec.path, "--cache", cache)
     cli("check", spec.path, "--covered", "--cache", cache)
