@@ -3,9 +3,8 @@
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr
-from kernelforge.ops.hardware import VECTOR_BYTES
+from kernelforge.ops.hardware import VECTOR as VECTOR
 
-VECTOR = VECTOR_BYTES // 2  # in elements
 #: TileLang's options for such a kernel.
 BY_HAND = {
     "tl.disable_warp_specialized": True,

@@ -3,6 +3,11 @@
 WARP = 32
 #: The widest load or store of one thread.
 VECTOR_BYTES = 16
+#: A cache line, which one prefetch fetches. It is also the width of WGMMA's widest swizzle.
+LINE_BYTES = 128
+#: The elements of a 16-bit dtype in a vector, and in a line.
+VECTOR = VECTOR_BYTES // 2
+LINE = LINE_BYTES // 2
 #: The rows of one WGMMA.
 SLAB = 64
 #: On Hopper, two blocks that each take more shared memory than this cannot share a multiprocessor.

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr
+from kernelforge.ops.hardware import LINE_BYTES
 
 #: A kernel's first blocks start while the previous kernel drains, and use that time to warm L2. They fetch this many
 #: vectors of each input for each multiprocessor.
 PREFETCHED_VECTORS = 2048
-_LINE_BYTES = 128
 _ANY_LENGTH = 2**56
 
 
 def vectors_a_line(dtype: str, lanes: int) -> int:
     """One prefetch fetches this many vectors."""
-    return int(_LINE_BYTES // (lanes * T.dtype(dtype).bytes))
+    return int(LINE_BYTES // (lanes * T.dtype(dtype).bytes))
 
 
 def as_vectors(tensor: Buffer, lanes: int) -> Buffer:
