@@ -1,0 +1,1 @@
+"""Gated DeltaNet: the gated delta rule, and the short convolution before it."""
