@@ -8,11 +8,14 @@ from torch import Tensor
 
 from kernelforge.frontend.reference import ARITHMETIC_SLACK
 from kernelforge.ops.grouped_gemm.op import LAYOUTS, VECTOR, layout_of, sums_rows
+from kernelforge.ops.peers import vllm_module
 from kernelforge.plugin import Key
 from kernelforge.plugin.reference import Inputs, Peer, Reference, Workload, normal
 
 #: The standard deviation of the logarithm of a group's popularity. Of 128 groups, the busiest gets about 5x the mean.
 _SKEW = 0.75
+#: DeepGEMM gives each tile of this many rows to one group.
+_DEEP_GEMM_ROWS = 128
 
 
 def _products(a: Tensor, b: Tensor, c: Tensor, ends: Sequence[int], layout: str) -> Iterator[tuple[Tensor, ...]]:
@@ -133,6 +136,30 @@ def _grouped_mm_takes(key: Key, inputs: Inputs) -> bool:
     return is_one_kernel and groups < 1024 and not any(size % VECTOR for size in whole_vectors)
 
 
+def _deep_gemm() -> Callable[..., Tensor]:
+    """It wants each row's group in place of the ends. That is made once for each set of inputs, outside the timing."""
+    deep_gemm = vllm_module("vllm.third_party.deep_gemm")
+    deep_gemm.set_pdl(True)
+    known: dict[int, Tensor] = {}
+
+    def call(a: Tensor, b: Tensor, ends: Tensor, *, layout: str) -> Tensor:
+        if ends.data_ptr() not in known:
+            rows = torch.arange(len(a), dtype=ends.dtype, device=ends.device)
+            known[ends.data_ptr()] = torch.bucketize(rows, ends, right=True, out_int32=True)
+        c = a.new_empty(_output_shape(a, b, ends, layout))
+        getattr(deep_gemm, f"m_grouped_bf16_gemm_{layout}_contiguous")(a, b, c, known[ends.data_ptr()])
+        return c
+
+    return call
+
+
+def _deep_gemm_takes(key: Key, inputs: Inputs) -> bool:
+    """Other groups it would have to pad, and its sum over rows adds to what c held. Neither is the same work."""
+    is_whole = not (key.size("n") % VECTOR or key.size("k") % VECTOR or (inputs[2] % _DEEP_GEMM_ROWS).any())
+    is_supported = key.dtype == "bfloat16" and not sums_rows(key)
+    return is_whole and is_supported and torch.cuda.get_device_capability()[0] in (9, 10)
+
+
 REFERENCES = {
     "grouped_gemm": Reference(
         grouped_gemm,
@@ -140,6 +167,7 @@ REFERENCES = {
         peers=(
             Peer("cuBLAS per group", "torch", cublas_per_group),
             Peer("grouped_mm", "torch", lambda: _grouped_mm, _grouped_mm_takes),
+            Peer("DeepGEMM", "vllm", _deep_gemm, _deep_gemm_takes),
         ),
         workloads={"uneven": functools.partial(_workload, _uneven), "even": functools.partial(_workload, _even)},
         slack=_slack,
