@@ -1,6 +1,6 @@
 """TileLang helpers for kernels that stream their tensors as vectors of a few elements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tilelang.language as T
 
@@ -26,3 +26,11 @@ def as_vectors(tensor: Buffer, lanes: int) -> Buffer:
 def vector_offset(tensor: Buffer, index: Sequence[Expr], lanes: int) -> Expr:
     """Where the vector that starts at an index is in `as_vectors`."""
     return T.truncdiv(sum(at * stride for at, stride in zip(index, tensor.strides, strict=True)), lanes)
+
+
+def as_tree(join: Callable[[Expr, Expr], Expr], term: Callable[[int], Expr], count: int, first: int = 0) -> Expr:
+    """`count` terms, joined in halves. Those do not wait for each other, as the terms of a running sum do."""
+    half = count // 2
+    if not half:
+        return term(first)
+    return join(as_tree(join, term, half, first), as_tree(join, term, count - half, first + half))
