@@ -9,8 +9,9 @@ import torch
 from vllm.model_executor.layers.attention import Attention
 from vllm.v1.attention.backends import flash_attn
 
+from kernelforge.integrations.vllm import hooks
 from kernelforge.integrations.vllm.features import against_attention
-from kernelforge.integrations.vllm.plan import Plan, Rows, words
+from kernelforge.integrations.vllm.plan import Need, Plan, Rows, words
 
 
 def decode_rows(metadata: Any) -> int:
@@ -50,16 +51,18 @@ def _served(plan: Plan, config: Any, layer: Any) -> Rows:
     caches = keys_and_values(layer.kv_cache)
     pages = -(-config.model_config.max_model_len // caches[0].shape[1])
 
-    def served_among(heads: int) -> Rows:
+    def served_among(heads: int, step: int = 1) -> Rows:
         def arguments(rows: int) -> list[torch.Tensor]:
-            query = caches[0].new_empty((rows, heads, layer.head_size), dtype=layer.dtype)[:, : layer.num_heads]
-            table, lengths = (query.new_empty(shape, dtype=torch.int32) for shape in ((rows, pages), (rows,)))
-            return [query, *caches, table, lengths]
+            joined = caches[0].new_empty((rows, heads, layer.head_size), dtype=layer.dtype)
+            table, lengths = (joined.new_empty(shape, dtype=torch.int32) for shape in ((rows, pages), (rows,)))
+            return [joined[:, : step * layer.num_heads : step], *caches, table, lengths]
 
         return plan.served("paged_attention", arguments)
 
-    # Inductor makes a query of its own. Otherwise it is a slice of the QKV product.
-    return served_among(layer.num_heads) & served_among(layer.num_heads + 2 * layer.num_kv_heads)
+    # Inductor makes a query of its own. Otherwise it is a slice of the QKV product, which may have gates between heads.
+    others = 2 * layer.num_kv_heads
+    as_slice = served_among(layer.num_heads + others) & served_among(2 * layer.num_heads + others, step=2)
+    return served_among(layer.num_heads) & as_slice
 
 
 def _take_layer(plan: Plan, impl: Any, served: Rows) -> None:
@@ -109,6 +112,8 @@ def take_attention(plan: Plan, worker: Any) -> None:
     config = worker.vllm_config
     layers = config.compilation_config.static_forward_context
     groups = [group for groups in worker.model_runner.attn_groups for group in groups]
+    # The step says what became of those.
+    groups = [group for group in groups if hooks.class_path(layers[group.layer_names[0]]) != hooks.DELTA_NET]
     # vLLM may copy one group's metadata for another, so a schedule is spared only where no layer at all needs it.
     served_in_all = plan.batches
     for layer in (layers[name] for group in groups for name in group.layer_names):
@@ -117,7 +122,7 @@ def take_attention(plan: Plan, worker: Any) -> None:
             plan.note_left("attention", reason)
         else:
             served = _served(plan, config, layer)
-            plan.note("attention", "paged_attention", shape_of(layer), served)
+            plan.note(Need("attention", "paged_attention", shape_of(layer), served))
         if served:
             _take_layer(plan, layer.impl, served)
         served_in_all &= served

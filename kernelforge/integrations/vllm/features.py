@@ -46,6 +46,46 @@ def against_attention(config: Any, layer: Any) -> str | None:
     )
 
 
+def against_experts(runner: Any) -> str | None:
+    """For vLLM's own layer of unquantised experts, with its plain top-k router."""
+    config, routed = runner.moe_config, runner.routed_experts
+    parallel, backend = config.moe_parallel_config, routed.quant_method.unquantized_backend.name
+    changes = (routed.swiglu_limit, routed.swiglu_alpha, routed.swiglu_beta)
+    transforms = (runner.routed_input_transform, runner.routed_output_transform)
+    return _first(
+        {
+            "EPLB is enabled": parallel.enable_eplb,
+            "expert parallelism is enabled": parallel.use_ep or routed.expert_map is not None,
+            "data parallelism is enabled": parallel.dp_size > 1,
+            "sequence parallelism is enabled": parallel.sp_size > 1,
+            f"their backend is {backend}, and only TRITON's order of weights is known": backend != "TRITON",
+            f"their router scores by {runner.router.scoring_func}": runner.router.scoring_func != "softmax",
+            "their router has a scaling factor": {runner.routed_scaling_factor, routed.routed_scaling_factor} != {1},
+            "their router's weights multiply their inputs": routed.apply_router_weight_on_input,
+            f"their activation is {routed.activation.name}": routed.activation.name != "SILU",
+            "their activation is clamped or scaled": any(each is not None for each in changes),
+            "they have biases": config.has_bias,
+            "their input or output is transformed": any(each is not None for each in transforms),
+            "their weights are padded": config.hidden_dim != config.hidden_dim_unpadded,
+            "their router also gates a shared expert": runner.shared_expert_gate is not None,
+        }
+    )
+
+
+def against_delta_net(config: Any, layer: Any) -> str | None:
+    """For Qwen's Gated DeltaNet. In the other modes of the prefix cache, a token reads and writes one slot."""
+    norm, mode = layer.norm, config.cache_config.mamba_cache_mode
+    return _first(
+        {
+            f"mamba_cache_mode is {mode}": mode not in ("none", "align"),
+            "its products are not interleaved by key head": not layer.gqa_interleaved_layout,
+            f"its convolution's activation is {layer.activation}": layer.activation not in ("silu", "swish"),
+            f"its norm's gate is {norm.activation}": norm.activation not in ("silu", "swish"),
+            "its norm is in groups, or after its gate": norm.group_size is not None or not norm.norm_before_gate,
+        }
+    )
+
+
 def against_step(config: Any, *, breakable_graphs: bool) -> str | None:
     compilation, model = config.compilation_config, config.model_config
     return _first(

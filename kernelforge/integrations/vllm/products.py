@@ -6,7 +6,7 @@ import torch
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 
-from kernelforge.integrations.vllm.plan import Plan, Rows, most_product_rows, words
+from kernelforge.integrations.vllm.plan import Need, Plan, Rows, most_product_rows, words
 
 
 def reason_to_leave(layer: Any) -> str | None:
@@ -16,11 +16,16 @@ def reason_to_leave(layer: Any) -> str | None:
     return "other code has replaced its product" if "apply" in vars(method) else None
 
 
+def project(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    result: torch.Tensor = layer(x)[0] if layer.return_bias else layer(x)
+    return result
+
+
 def take_product(plan: Plan, kind: str, layer: Any, reached: Rows | None = None) -> None:
     weight, own_bias = layer.weight.data, getattr(layer, "bias", None)
     (n, k), most = weight.shape, most_product_rows(weight)
     served = plan.served("linear", lambda rows: [weight.new_empty((rows, k)), weight, own_bias], most)
-    plan.note(kind, "linear", words(weight.dtype, n=n, k=k), served, reached, most=most)
+    plan.note(Need(kind, "linear", words(weight.dtype, n=n, k=k), served, most), reached)
     owner, dtype, cublas, linear = layer, weight.dtype, layer.quant_method.apply, plan.counted("linear")
 
     def apply(layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> Any:

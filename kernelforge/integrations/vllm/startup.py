@@ -13,18 +13,28 @@ from kernelforge.integrations.vllm.features import against_engine
 from kernelforge.integrations.vllm.plan import Plan
 from kernelforge.runtime.kernels import Kernels, load
 
-_OPS = ("rms_norm", "fused_add_rms_norm", "linear", "gated_linear", "rope_and_cache", "paged_attention")
+_OPS = (
+    "rms_norm",
+    "fused_add_rms_norm",
+    "linear",
+    "gated_linear",
+    "rope_and_cache",
+    "paged_attention",
+    "topk_softmax",
+    "fused_moe",
+)
 _OFF = "kernelforge is off, and vLLM runs as usual: %s"
 
 
 def _make_plan(kernels: Kernels, worker: Any) -> Plan:
     hooks.check()
     config = worker.vllm_config
-    plan = Plan(kernels, config.scheduler_config.max_num_seqs)
+    plan = Plan(kernels, config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens)
     # These import vLLM's insides, which a version that does not fit may lack.
     from vllm import envs
 
     from kernelforge.integrations.vllm.attention import take_attention
+    from kernelforge.integrations.vllm.experts import take_experts
     from kernelforge.integrations.vllm.products import take_heads
     from kernelforge.integrations.vllm.step import take_step
 
@@ -34,6 +44,7 @@ def _make_plan(kernels: Kernels, worker: Any) -> Plan:
     kernels.preload(worker.device)
     with torch.inference_mode():
         take_attention(plan, worker)
+        take_experts(plan, worker)
         take_step(plan, worker)
         take_heads(plan, worker)
     plan.note_left("prompts", "a batch with more than one token of any sequence runs vLLM's own graph")

@@ -1,0 +1,111 @@
+"""`topk_softmax` and `fused_moe` inside vLLM's layer of experts, at any number of tokens.
+
+vLLM runs that layer in a custom op that its compiler does not look into, so this serves any model and any batch. The
+layer still runs the shared expert on its own stream, records the routing if asked to, and does the collectives.
+"""
+
+from typing import Any
+
+import torch
+
+from kernelforge.integrations.vllm import hooks, logger
+from kernelforge.integrations.vllm.features import against_experts
+from kernelforge.integrations.vllm.plan import Need, Plan, Rows, words
+
+_KIND = "routing and experts"
+_NO_MEMORY = (
+    "kernelforge: fused_moe found no memory for %d tokens, so vLLM's experts serve that many or more from now on"
+)
+
+
+def reason_to_leave(runner: Any) -> str | None:
+    if hooks.class_path(runner) != hooks.EXPERTS:
+        return f"their layer is a {type(runner).__name__}"
+    if reason := hooks.against(hooks.OF_EXPERTS):
+        return reason
+    router, routed = runner.router, runner.routed_experts
+    if hooks.class_path(router) != hooks.ROUTER:
+        return f"their router is a {type(router).__name__}"
+    if hooks.class_path(routed) != hooks.ROUTED:
+        return f"they are a {type(routed).__name__}"
+    if hooks.class_path(method := routed.quant_method) != hooks.UNQUANTISED_EXPERTS:
+        return f"their weights are quantised, or otherwise held by {type(method).__name__}"
+    if "_compute_routing" in vars(router) or "forward_modular" in vars(routed) or "apply" in vars(method):
+        return "other code has replaced their routing or their products"
+    return against_experts(runner)
+
+
+def needs(plan: Plan, runner: Any) -> tuple[Need, Need]:
+    """Of the routing, and of the experts."""
+    w13, w2, top_k = runner.routed_experts.w13_weight.data, runner.routed_experts.w2_weight.data, runner.router.top_k
+    experts, hidden, inner = w2.shape
+    # Slices of these stand for every count. Thousands of growing tensors would each stay in torch's allocator.
+    logits = w2.new_empty((len(plan.tokens), experts), dtype=runner.moe_config.router_logits_dtype)
+    x = w2.new_empty((len(plan.tokens), hidden))
+    weights, ids = (w2.new_empty((len(plan.tokens), top_k), dtype=dtype) for dtype in (torch.float32, torch.int32))
+    routed = plan.served("topk_softmax", lambda rows: [logits[:rows], top_k], among=plan.tokens)
+    summed = plan.served("fused_moe", lambda rows: [x[:rows], w13, w2, weights[:rows], ids[:rows]], among=plan.tokens)
+    return (
+        Need("routing", "topk_softmax", words(logits.dtype, experts=experts, top_k=top_k), routed),
+        Need("experts", "fused_moe", words(x.dtype, experts=experts, top_k=top_k, hidden=hidden, inner=inner), summed),
+    )
+
+
+def _take_routing(plan: Plan, router: Any, dtype: torch.dtype, served: Rows) -> None:
+    own, topk_softmax = router._compute_routing, plan.counted("topk_softmax")
+
+    def compute_routing(
+        hidden_states: torch.Tensor,
+        router_logits: torch.Tensor,
+        indices_type: torch.dtype | None,
+        *,
+        input_ids: torch.Tensor | None = None,
+    ) -> Any:
+        if not _fits(router_logits, dtype, router.global_num_experts, served):
+            return own(hidden_states, router_logits, indices_type, input_ids=input_ids)
+        return topk_softmax(router_logits, router.top_k, renormalize=bool(router.renormalize))
+
+    plan.replace(router, "_compute_routing", compute_routing)
+
+
+def _take_products(plan: Plan, routed: Any, served: Rows) -> None:
+    own, fused_moe = routed.forward_modular, plan.counted("fused_moe")
+
+    def forward_modular(
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: torch.Tensor | None = None,
+    ) -> Any:
+        w13, w2 = routed.w13_weight.data, routed.w2_weight.data
+        if _fits(x, w2.dtype, w2.shape[1], served) and x.shape[0] < plan.too_many_tokens:
+            try:
+                return fused_moe(x, w13, w2, topk_weights, topk_ids)
+            except torch.OutOfMemoryError:
+                # vLLM sized its KV cache before the plug-in started, with room only for its own workspace.
+                plan.too_many_tokens = x.shape[0]
+                logger.warning(_NO_MEMORY, x.shape[0])
+        return own(x, topk_weights, topk_ids, shared_experts, shared_experts_input)
+
+    plan.replace(routed, "forward_modular", forward_modular)
+
+
+def _fits(x: torch.Tensor, dtype: torch.dtype, cols: int, served: Rows) -> bool:
+    return x.shape[1:] == (cols,) and x.shape[0] in served and x.dtype == dtype and x.is_contiguous()
+
+
+def take_experts(plan: Plan, worker: Any) -> None:
+    compilation = worker.vllm_config.compilation_config
+    for name in compilation.static_all_moe_layers:
+        runner = compilation.static_forward_context[name]
+        if reason := reason_to_leave(runner):
+            plan.note_left(_KIND, reason)
+            continue
+        routing, products = needs(plan, runner)
+        for need in (routing, products):
+            plan.note(need, among=plan.tokens)
+        if routing.served:
+            _take_routing(plan, runner.router, runner.moe_config.router_logits_dtype, routing.served)
+        if products.served:
+            _take_products(plan, runner.routed_experts, products.served)
