@@ -4,7 +4,8 @@ import pytest
 
 from kernelforge.cli import build as build_command
 from kernelforge.compiler.gpu import Gpu, present_gpu
-from tests.helpers import add_entry, cli, cli_json, python, write_spec
+from kernelforge.spec import read_spec
+from tests.helpers import ROOT, add_entry, cli, cli_json, python, write_spec
 
 
 def test_check_and_ops_need_no_compiler_and_no_torch():
@@ -15,20 +16,10 @@ def test_check_and_ops_need_no_compiler_and_no_torch():
         main([sys.argv[1], "--json"])
     """
     specs = json.loads(python(program, "check"))["specs"]
-    assert {spec["name"]: spec["variants"] for spec in specs} == {
-        "add": 9,
-        "binary": 39,
-        "gated": 18,
-        "gla_decode": 17,
-        "gla_decode_inplace": 5,
-        "grouped_gemm": 8,
-        "llama-3-8b": 10,
-        "llama-3.2-1b": 10,
-        "moe": 3,
-        "qwen3-8b": 10,
-        "rope": 12,
-        "rotary_embedding": 4,
-    }
+    counts = {spec["name"]: spec["variants"] for spec in specs}
+    assert counts == {path.stem: len(read_spec(path).requests) for path in (ROOT / "specs").glob("*.yaml")}
+    # 3 dtypes at 3 widths, and 2 dtypes in 4 layouts.
+    assert (counts["add"], counts["grouped_gemm"]) == (9, 8)
     assert json.loads(python(program, "ops"))["ops"][0]["strategies"] == ["direct", "explicit_parallel"]
     listing = cli("ops").stdout
     assert "gla_decode(q, k, v, gk, state, *, scale=None) -> o, new_state" in listing

@@ -38,9 +38,11 @@ def write_log(path, *lines):
 
 @pytest.mark.slow
 def test_serve_with_fallback_suggest_build_and_serve_with_no_misses(device, cache, tmp_path):
+    ops, sizes = {known_ops()[op].package: op for op in OPS}.values(), (3, 1, 9)
+
     def serve(kernels):
-        for op in {known_ops()[op].package: op for op in OPS}.values():
-            for size in (3, 1, 9):
+        for op in ops:
+            for size in sizes:
                 key = key_of(op, **{known_ops()[op].signature.first_ranged: size})
                 assert_serves(kernels, key, inputs_at(key, device))
         # Keys with a size of 0, and a table in another dtype.
@@ -53,9 +55,11 @@ def test_serve_with_fallback_suggest_build_and_serve_with_no_misses(device, cach
 
     with warnings.catch_warnings(record=True):
         warnings.simplefilter("always")
-        assert len(serve(kernelforge.load(cache, on_miss="fallback", miss_log=tmp_path / "log"))) == 30
+        misses = serve(kernelforge.load(cache, on_miss="fallback", miss_log=tmp_path / "log"))
+    assert len(misses) == len(ops) * len(sizes) + 3
     spec = read_back(cli("suggest", tmp_path / "log").stdout, tmp_path)
-    assert len(spec.requests) == 11
+    # An op's sizes become one range. Of the three other calls, the first shares that of a call with a key.
+    assert len(spec.requests) == len(ops) + 2
     cli("check", spec.path, "--covered", "--cache", cache, status=1)
     cli("build", spec.path, "--cache", cache)
     cli("check", spec.path, "--covered", "--cache", cache)
@@ -258,7 +262,7 @@ LEFT_OUT = [
     ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "silu_and_mul", 'changes "intermediate_size" in some'),
     ({"model_type": "phi"}, "silu_and_mul", "MLP has no gate"),
     ({"model_type": "gpt_oss"}, "silu_and_mul", "gate and up alternate and are clamped"),
-    ({"model_type": "qwen3_next"}, "gla_decode", "gated delta rule"),
+    ({"model_type": "qwen3_next"}, "gated_delta_decode", "depend on how an engine keeps the states"),
     ({"model_type": "gemma4_text"}, "silu_and_mul", 'the table for "proportional" RoPE'),
     ({"vision_config": {"depth": 2}}, "gelu_and_mul", 'the layers that "vision_config" describe'),
     ({"model_type": "bert"}, "silu_and_mul", '"bert" is not a known one'),

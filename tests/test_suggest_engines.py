@@ -23,10 +23,14 @@ LLAMA = {
     "intermediate_size": 14336,
     "vocab_size": 128256,
 }
+QWEN3_NEXT = {"model_type": "qwen3_next", "torch_dtype": "bfloat16"}
 BUILT_IN = {
     "llama-3-8b": LLAMA,
     "llama-3.2-1b": LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "head_dim": 64},
     "qwen3-8b": _8B | {"model_type": "qwen3", "intermediate_size": 12288, "head_dim": 128, "vocab_size": 151936},
+    # The other sizes of these two are their types' defaults.
+    "qwen3-30b-a3b": {"model_type": "qwen3_moe", "torch_dtype": "bfloat16", "head_dim": 128, "num_hidden_layers": 48},
+    "qwen3-next": QWEN3_NEXT,
 }
 PRODUCTS, NORMS = {"linear", "gated_linear"}, {"rms_norm", "fused_add_rms_norm"}
 
@@ -77,55 +81,134 @@ def test_tensor_parallel_shares_the_padded_vocabulary_and_copies_a_lone_key_head
     }
 
 
+def test_experts_are_tuned_more_finely_and_a_delta_net_at_the_same_batches_as_attention(tmp_path):
+    requests = requests_of(cli(*command(tmp_path, QWEN3_NEXT, "--max-tokens", 16384)).stdout, tmp_path)
+    points = {each.variant.op: each.points[0] for each in requests}
+    assert points["fused_moe"] == (1, 2, 4, 8, 16, 64, 256, 1024, 4096, 16384)
+    assert points["gated_delta_inputs"] == points["gated_delta_decode"] == points["paged_attention"]
+    assert points["gated_rms_norm"] == tuple(32 * batch for batch in points["paged_attention"])
+
+
+def test_tensor_parallel_shares_a_hybrids_heads_and_experts_but_not_its_routers(tmp_path):
+    """A GPU's states are 274,432 bytes, which 268 tokens of its one key head hold."""
+    assert entries(tmp_path, QWEN3_NEXT, "--tp", 4, "--max-tokens", 2048) == {
+        *(f"linear rows=1..64 n={n} k=2048" for n in (1, 16, 512, 2560, 3072, 151936 // 4)),
+        *(f"linear rows=1..64 n=2048 k={k}" for k in (128, 1024)),
+        "gated_linear rows=1..64 n=128 k=2048",
+        "silu_and_mul rows=1..2048 cols=128",
+        "sigmoid_gate gate=row rows=1..1024 cols=2048",
+        "topk_softmax tokens=1..2048 experts=512 top_k=10",
+        "fused_moe tokens=1..2048 experts=512 top_k=10 hidden=2048 inner=128",
+        *(f"{op} rows=1..2048 cols=2048" for op in NORMS),
+        "rope_and_cache tokens=1..2048 q_heads=4 kv_heads=1 head_size=256 page_size=272 rotary_dim=64",
+        "paged_attention batch=1..1024 q_heads=4 kv_heads=1 head_size=256 page_size=272",
+        "sigmoid_gate rows=1..4096 cols=256",
+        "gated_delta_inputs batch=1..1024 k_heads=4 group=2 dim_k=128 dim_v=128 width=4",
+        "gated_delta_decode batch=1..1024 k_heads=4 v_heads=8 dim_k=128 dim_v=128",
+        "gated_rms_norm rows=1..8192 cols=128",
+    }
+
+
+@pytest.mark.parametrize(("block_size", "page_size"), [(8, 544), (16, 544), (64, 576), (1024, 1024)])
+def test_a_hybrids_page_is_the_least_multiple_of_the_block_that_holds_its_states(tmp_path, block_size, page_size):
+    """They take as much memory as 536 tokens."""
+    variants = cli_json(*command(tmp_path, QWEN3_NEXT, "--block-size", block_size))["variants"]
+    assert [each["dims"]["page_size"][0] for each in variants if "page_size" in each["dims"]] == [page_size] * 2
+
+
+def test_a_hybrid_gets_only_the_kinds_of_layer_that_it_has(tmp_path):
+    assert "linear attention" not in cli(*command(tmp_path, QWEN3_NEXT)).stdout
+    changes = {"layer_types": ["full_attention"] * 48, "attn_output_gate": False, "shared_expert_intermediate_size": 0}
+    found = entries(tmp_path, QWEN3_NEXT | changes)
+    assert {entry.split()[0] for entry in found} == {"linear", "rope_and_cache", *NORMS, *ATTENTION, *EXPERTS}
+    assert "linear rows=1..64 n=5120 k=2048" in found
+
+
 def test_no_range_goes_past_the_most_tokens(tmp_path):
     variants = cli_json(*command(tmp_path, LLAMA, "--max-tokens", 5))["variants"]
     assert {tuple(next(iter(each["dims"].values()))) for each in variants} == {(1, 5)}
 
 
-def layer_products(layer):
-    """The dense layers of a `transformers` decoder layer, joined as vLLM joins them."""
+def layer_entries(layer):
+    """The products and DeltaNet of a `transformers` decoder layer, joined as vLLM joins them."""
 
     def joined(module, *names):
         return torch.cat([getattr(module, name).weight for name in names if hasattr(module, name)]).shape
 
-    gate_up, hidden = joined(layer.mlp, "gate_proj", "up_proj", "gate_up_proj")
-    return {
-        ("linear", *joined(layer.self_attn, "q_proj", "k_proj", "v_proj", "qkv_proj")),
-        ("linear", *joined(layer.self_attn, "o_proj")),
-        ("gated_linear", gate_up // 2, hidden),
-        ("linear", *joined(layer.mlp, "down_proj")),
-    }
+    if net := getattr(layer, "linear_attn", None):
+        yield from (("linear", *joined(net, name)) for name in ("in_proj_qkvz", "in_proj_ba", "out_proj"))
+        dims, group = (net.head_k_dim, net.head_v_dim), net.num_v_heads // net.num_k_heads
+        yield "gated_delta_inputs", net.num_k_heads, group, *dims, net.conv1d.weight.shape[-1]
+        yield "gated_delta_decode", net.num_k_heads, net.num_v_heads, *dims
+        yield "gated_rms_norm", *net.norm.weight.shape
+    else:
+        yield "linear", *joined(layer.self_attn, "q_proj", "k_proj", "v_proj", "qkv_proj")
+        yield "linear", *joined(layer.self_attn, "o_proj")
+    mlp = layer.mlp
+    if hasattr(mlp, "experts"):
+        yield "topk_softmax", len(mlp.gate.weight), mlp.gate.top_k
+        yield "fused_moe", len(mlp.experts.down_proj), mlp.gate.top_k, *mlp.experts.down_proj.shape[1:]
+        yield from (("linear", *joined(mlp, name)) for name in ("gate", "shared_expert_gate") if hasattr(mlp, name))
+        mlp = getattr(mlp, "shared_expert", None)
+    if mlp:
+        gate_up, hidden = joined(mlp, "gate_proj", "up_proj", "gate_up_proj")
+        yield "gated_linear", gate_up // 2, hidden
+        yield "linear", *joined(mlp, "down_proj")
+
+
+#: As `small` has it, no two sizes are the same. The first layer of a Qwen with experts is then a dense one.
+FURTHER_SIZES = {
+    "mlp_only_layers": [0],
+    "linear_num_key_heads": 5,
+    "linear_num_value_heads": 15,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+    "linear_conv_kernel_dim": 2,
+}
 
 
 @pytest.mark.parametrize("name", VLLM_TYPES)
 def test_a_types_products_and_heads_are_those_of_the_model_that_transformers_builds(tmp_path, name):
-    document = cli_json(*command(tmp_path, small(name), "--dtype", "bfloat16"))
-    found = {(each["op"], *[high for _, high in each["dims"].values()][1:]) for each in document["variants"]}
+    config = small(name, **FURTHER_SIZES, **({"shared_expert_intermediate_size": 0} if name == "qwen3_moe" else {}))
+    found = {
+        (each["op"], *[high for dim, (_, high) in each["dims"].items() if dim != "page_size"][1:])
+        for each in cli_json(*command(tmp_path, config, "--dtype", "bfloat16"))["variants"]
+    }
     kind, model = VLLM_TYPES[name], built_text_model(tmp_path)
     assert model.embed_tokens.num_embeddings == kind.vocabulary
 
     wanted = {("linear", *model.embed_tokens.weight.shape)} if kind.has_lm_head else set()
-    if not kind.unlike_llama:
-        wanted.update(*map(layer_products, model.layers))
+    if not kind.other_layers and not kind.other_experts:
+        wanted.update(*map(layer_entries, model.layers))
     if not kind.other_attention and not kind.soft_cap:
-        attention = model.layers[0].self_attn
+        attention = model.layers[-1].self_attn
         q_heads = attention.o_proj.in_features // attention.head_dim
-        wanted.add(("paged_attention", q_heads, q_heads // attention.num_key_value_groups, attention.head_dim, 16))
-    assert {entry for entry in found if entry[0] in (*PRODUCTS, "paged_attention")} == wanted
+        wanted.add(("paged_attention", q_heads, q_heads // attention.num_key_value_groups, attention.head_dim))
+    assert {
+        entry for entry in found if entry[0] not in (*NORMS, "rope_and_cache", "silu_and_mul", "sigmoid_gate")
+    } == wanted
 
 
 def of_type(kind, **changes):
     return {"model_type": kind, "architectures": None, **changes}
 
 
-HEAD, ATTENTION = {"linear"}, {"paged_attention"}
+HEAD, ATTENTION, EXPERTS = {"linear"}, {"paged_attention"}, {"topk_softmax", "fused_moe"}
 EVERY_OP = PRODUCTS | NORMS | ATTENTION | {"rope_and_cache", "silu_and_mul"}
 #: Changes to a Llama, the ops that it then has, and the reason for the others.
 LEFT_OUT = [
     ({"quantization_config": {"quant_method": "fp8"}}, ATTENTION, "are quantised (see quantization_config)"),
     ({"quantization_config": {"kv_cache_scheme": {"num_bits": 8}}}, set(), "a quantised cache"),
     (of_type("deepseek_v3"), HEAD, "(MLA)"),
-    (of_type("mixtral"), HEAD | ATTENTION, "this model has experts"),
+    (of_type("deepseek_v3"), HEAD, "their routing: they have a router that chooses among groups"),
+    (of_type("phimoe"), HEAD | ATTENTION, "their routing: they have a router of their own"),
+    (of_type("minimax_m2"), HEAD | ATTENTION, "this model has experts that stay with vLLM"),
+    (of_type("mixtral", quantization_config={"bits": 4}), ATTENTION, "their routing: they have quantised weights"),
+    (of_type("mixtral", hidden_act="gelu"), HEAD | ATTENTION, "their routing: they have an activation other than"),
+    (of_type("qwen3_moe", dual_chunk_attention_config={"chunk_size": 8}), HEAD | EXPERTS, "dual chunks"),
+    (of_type("qwen3_moe", shared_expert_intermediate_size=8), HEAD | ATTENTION | EXPERTS, "a shared expert on which"),
+    (of_type("qwen3_next", output_gate_type="sigmoid"), HEAD | ATTENTION | EXPERTS, "whose gate is not SiLU"),
+    (of_type("qwen3_next", layer_scale=True), HEAD | ATTENTION | EXPERTS, "whose outputs are scaled"),
     (of_type("gemma2"), set(), "a soft cap"),
     (of_type("gemma2", attn_logit_softcapping=None), ATTENTION, "the LM head"),
     (of_type("gemma3_text"), HEAD | ATTENTION, "Gemma's norms"),
@@ -153,7 +236,8 @@ def test_what_vllm_keeps_is_left_out_and_named(tmp_path, changes, ops, why):
 
 UNKNOWN = [
     (of_type("cohere"), 'builds for "cohere" are not known'),
-    (of_type("qwen3_next"), 'builds for "qwen3_next" are not known'),
+    (of_type("qwen3_5_text"), 'builds for "qwen3_5_text" are not known'),
+    (of_type("qwen3_next", num_hidden_layers=3), "no layer with full attention"),
     (of_type("other", text_config={"model_type": "llama"}), 'builds for "other" are not known'),
     ({"architectures": ["LlamaForSequenceClassification"]}, 'vLLM builds a "LlamaForSequenceClassification"'),
     ({"is_causal": False}, "it has no decode step"),
@@ -218,6 +302,8 @@ BAD = [
         ["--tp", 3],
         "--tp 3 does not divide the vocabulary, which vLLM pads to 128",
     ),
+    ("vllm", of_type("qwen3_next", linear_num_value_heads=24), [], "must be a multiple of linear_num_key_heads"),
+    ("vllm", of_type("qwen3_next"), ["--tp", 32], "--tp 32 does not divide linear_num_key_heads=16"),
     ("transformers", {}, ["--tp", 2], "takes no --tp"),
     ("transformers", {}, ["--block-size", 32], "--block-size goes with --engine vllm"),
     (None, {}, ["--block-size", 16], "--block-size goes with --engine vllm"),

@@ -28,6 +28,8 @@ class FeedForward(NamedTuple):
     rows_per_token: int = 1
     #: Whether an expert's weights are [inputs, outputs]. Those of an `nn.Linear` are [outputs, inputs].
     inputs_first: bool = False
+    #: Whether the sigmoid of one more product scales its output, as in Qwen's shared expert.
+    has_output_gate: bool = False
 
 
 class Product(NamedTuple):
@@ -53,6 +55,26 @@ class Attention(NamedTuple):
     head_size: int
 
 
+class DeltaNet(NamedTuple):
+    """The heads of a Gated DeltaNet, whose states have the model's dtype."""
+
+    k_heads: int
+    v_heads: int
+    dim_k: int
+    dim_v: int
+    #: Of its convolution.
+    width: int
+
+
+class SigmoidGate(NamedTuple):
+    """Rows that are multiplied by a sigmoid in a decode step."""
+
+    rows_per_token: int
+    width: int
+    #: Whether a row has one gate, and not one for each element.
+    is_per_row: bool = False
+
+
 class Model(NamedTuple):
     """One GPU's share of the parts that the program which runs the model asks kernelforge for."""
 
@@ -76,8 +98,17 @@ class Model(NamedTuple):
     attentions: tuple[Attention, ...] = ()
     #: The tokens in a page of that cache.
     page_size: int = 0
+    #: Experts that are one call, and whose router is the top-k of a softmax.
+    mixtures: tuple[FeedForward, ...] = ()
+    delta_nets: tuple[DeltaNet, ...] = ()
+    sigmoid_gates: tuple[SigmoidGate, ...] = ()
     #: Whether the activation is tuned at `TOKEN_POINTS`, and not at every power of two.
     has_few_points: bool = False
+
+    @property
+    def batch(self) -> int:
+        """The most sequences in a decode step."""
+        return min(self.tokens, _MOST_SEQUENCES)
 
 
 class Tuned(NamedTuple):
@@ -94,6 +125,10 @@ Need = Variant | Tuned | str
 SILU = ("silu", "swish")
 #: For an op with a row for each token, whose best config changes slowly: decode steps, and then prompts.
 TOKEN_POINTS = (1, 8, 64, 512, 8192)
+#: For an op that only a decode step calls.
+BATCH_POINTS = (1, 8, 64, 256)
+#: The most sequences that vLLM puts in a batch by default.
+_MOST_SEQUENCES = 1024
 
 
 def up_to(op: str, dtype: str, options: Mapping[str, str] | None = None, /, **sizes: int) -> Variant:

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kernelforge.errors import quote
-from kernelforge.frontend.language_model import SILU, Attention, Model, Norm, Product
+from kernelforge.frontend.language_model import SILU, Attention, DeltaNet, Model, Norm, Product, SigmoidGate
 from kernelforge.integrations.huggingface.config import ModelConfig
-from kernelforge.integrations.huggingface.layers import rope_parameters, whole_heads
+from kernelforge.integrations.huggingface.layers import delta_net, linear_layers, rope_parameters, whole_heads
 from kernelforge.spec.sizes import round_up
 
 
@@ -21,8 +21,8 @@ class VllmType(NamedTuple):
     architecture: str
     #: The default of `vocab_size`.
     vocabulary: int
-    #: How its layers differ from Llama's, if they do in more than sizes, biases and norms over each head.
-    unlike_llama: str | None = None
+    #: What its layers have that the plug-in's decode step lacks.
+    other_layers: str | None = None
     #: What its attention has, unless it is a plain softmax over cached keys and values.
     other_attention: str | None = None
     #: The default of `attn_logit_softcapping`, if its attention follows that key.
@@ -31,33 +31,39 @@ class VllmType(NamedTuple):
     has_lm_head: bool = True
     #: Whether the heads always divide the hidden size.
     ignores_head_dim: bool = False
+    #: What its experts have, unless they are plain gated MLPs after the top-k of a softmax.
+    other_experts: str | None = None
+    #: Whether it has Qwen3-Next's layers: Gated DeltaNets, and attention with a gate.
+    is_hybrid: bool = False
 
 
-_EXPERTS, _GEMMA, _LATENT = "experts", "Gemma's norms and activation", "latent keys and values (MLA)"
+_GEMMA, _LATENT = "Gemma's norms and activation", "latent keys and values (MLA)"
+_GROUPED = "a router that chooses among groups"
 
 #: By `model_type`.
 VLLM_TYPES: Mapping[str, VllmType] = {
     "llama": VllmType("LlamaForCausalLM", 32000),
     "mistral": VllmType("MistralForCausalLM", 32000),
     "ministral3": VllmType("Ministral3ForCausalLM", 131072),
-    "mixtral": VllmType("MixtralForCausalLM", 32000, _EXPERTS),
+    "mixtral": VllmType("MixtralForCausalLM", 32000),
     "qwen2": VllmType("Qwen2ForCausalLM", 151936, ignores_head_dim=True),
-    "qwen2_moe": VllmType("Qwen2MoeForCausalLM", 151936, _EXPERTS, ignores_head_dim=True),
+    "qwen2_moe": VllmType("Qwen2MoeForCausalLM", 151936, ignores_head_dim=True),
     "qwen3": VllmType("Qwen3ForCausalLM", 151936),
-    "qwen3_moe": VllmType("Qwen3MoeForCausalLM", 151936, _EXPERTS),
+    "qwen3_moe": VllmType("Qwen3MoeForCausalLM", 151936),
+    "qwen3_next": VllmType("Qwen3NextForCausalLM", 151936, is_hybrid=True),
     "gemma": VllmType("GemmaForCausalLM", 256000, _GEMMA, has_lm_head=False),
     "gemma2": VllmType("Gemma2ForCausalLM", 256000, _GEMMA, soft_cap=50.0, has_lm_head=False),
     "gemma3_text": VllmType("Gemma3ForCausalLM", 262208, _GEMMA),
     "phi3": VllmType("Phi3ForCausalLM", 32064),
-    "phimoe": VllmType("PhiMoEForCausalLM", 32064, _EXPERTS),
-    "deepseek_v2": VllmType("DeepseekV2ForCausalLM", 102400, _EXPERTS, _LATENT),
-    "deepseek_v3": VllmType("DeepseekV3ForCausalLM", 129280, _EXPERTS, _LATENT),
+    "phimoe": VllmType("PhiMoEForCausalLM", 32064, other_experts="a router of their own (SparseMixer)"),
+    "deepseek_v2": VllmType("DeepseekV2ForCausalLM", 102400, other_attention=_LATENT, other_experts=_GROUPED),
+    "deepseek_v3": VllmType("DeepseekV3ForCausalLM", 129280, other_attention=_LATENT, other_experts=_GROUPED),
     "glm": VllmType("GlmForCausalLM", 151552, "an output projection that returns its bias"),
     "glm4": VllmType("Glm4ForCausalLM", 151552, "four norms in a layer"),
-    "glm4_moe": VllmType("Glm4MoeForCausalLM", 151552, _EXPERTS),
-    "gpt_oss": VllmType("GptOssForCausalLM", 201088, _EXPERTS, "sinks"),
+    "glm4_moe": VllmType("Glm4MoeForCausalLM", 151552, other_experts=_GROUPED),
+    "gpt_oss": VllmType("GptOssForCausalLM", 201088, other_attention="sinks", other_experts="biases and clamps"),
     "granite": VllmType("GraniteForCausalLM", 32000, "scaled residuals"),
-    "minimax_m2": VllmType("MiniMaxM2ForCausalLM", 200064, _EXPERTS),
+    "minimax_m2": VllmType("MiniMaxM2ForCausalLM", 200064, other_experts="a router that scores by a sigmoid"),
 }
 #: Multimodal types in which an image's tokens attend to each other in both directions.
 _MASKED_WRAPPERS = ("gemma3", "paligemma")
@@ -65,6 +71,10 @@ _MASKED_WRAPPERS = ("gemma3", "paligemma")
 _WRAPPERS = ("llava", "llava_next", "mistral3", *_MASKED_WRAPPERS)
 #: vLLM rounds the vocabulary up to a multiple of this, and then shares it out.
 _VOCABULARY_MULTIPLE = 64
+#: Where a hybrid's config does not list its layers, vLLM gives full attention to one in this many.
+_FULL_ATTENTION_INTERVAL = 4
+#: FlashAttention's pages hold a multiple of this many tokens.
+_LEAST_PAGE = 16
 
 
 def _vocabulary(config: ModelConfig, default: int) -> int:
@@ -85,6 +95,8 @@ def _why_unknown_in_vllm(name: str, whole: ModelConfig, text: ModelConfig) -> st
         return "vLLM does not follow its per_layer_config"
     if text.get("is_causal") is False:
         return "it is not causal, so it has no decode step"
+    if kind.is_hybrid and all(linear_layers(text, _FULL_ATTENTION_INTERVAL)):
+        return "it has no layer with full attention"
     head_size = text.size("hidden_size") // text.size("num_attention_heads")
     if kind.ignores_head_dim and text.get("head_dim") not in (None, head_size):
         return "the config sets head_dim, which transformers follows and vLLM ignores"
@@ -108,10 +120,22 @@ def _other_attention(kind: VllmType, whole: ModelConfig, text: ModelConfig) -> s
     )
 
 
-def _unlike_llama(kind: VllmType, built: Model, whole: ModelConfig, text: ModelConfig) -> str | None:
-    rope = rope_parameters(text)
-    return kind.unlike_llama or _first(
+def _other_experts(kind: VllmType, built: Model) -> str | None:
+    return kind.other_experts or _first(
         {
+            f"quantised weights (see {built.quantised_by})": built.quantised_by,
+            "an activation other than SiLU": any(mlp.activation not in SILU for mlp in built.feed_forwards),
+        }
+    )
+
+
+def _other_layers(kind: VllmType, built: Model, whole: ModelConfig, text: ModelConfig) -> str | None:
+    rope = rope_parameters(text)
+    has_unbuilt_expert = kind is VLLM_TYPES["qwen3_moe"] and text.get("shared_expert_intermediate_size")
+    has_other_gate = kind.is_hybrid and text.get("output_gate_type") not in (None, *SILU)
+    return kind.other_layers or _first(
+        {
+            "experts that stay with vLLM": kind.other_experts,
             "quantised weights": built.quantised_by,
             "inputs other than text": whole.get("model_type") in _WRAPPERS,
             "an activation other than SiLU": any(mlp.activation not in SILU for mlp in built.feed_forwards),
@@ -119,22 +143,61 @@ def _unlike_llama(kind: VllmType, built: Model, whole: ModelConfig, text: ModelC
             "a RoPE on which transformers and vLLM may differ": not built.rotaries or rope.get("rope_dim"),
             "queries that are scaled by their position": text.get("llama_4_scaling") is not None,
             "norms that depend on the time": text.get("ada_rms_norm_t_cond"),
+            "a shared expert on which transformers and vLLM differ": has_unbuilt_expert,
+            "a DeltaNet whose gate is not SiLU": has_other_gate,
+            "layers whose outputs are scaled": kind.is_hybrid and text.get("layer_scale"),
         }
     )
 
 
-def _with_norms_and_mlp(model: Model, text: ModelConfig) -> tuple[Model, list[str]]:
-    """Those of a Llama, whose layers are all alike."""
-    (mlp,) = model.feed_forwards
+def _with_norms_and_mlps(model: Model, text: ModelConfig) -> tuple[Model, list[str]]:
+    mlps = model.feed_forwards
     model = model._replace(
         norms=(Norm(model.hidden), Norm(model.hidden, adds=True)),
-        products=(*model.products, Product(model.hidden, mlp.width)),
+        products=(*model.products, *(Product(model.hidden, mlp.width) for mlp in mlps)),
     )
-    if mlp.activation not in SILU:
+    if any(mlp.activation not in SILU for mlp in mlps):
         return model, ["the gate and up product: its activation is not SiLU"]
     if text.get("mlp_bias"):
         return model, ["the gate and up product: it has a bias"]
-    return model._replace(gated_products=(Product(mlp.width, model.hidden),)), []
+    return model._replace(gated_products=tuple(Product(mlp.width, model.hidden) for mlp in mlps)), []
+
+
+def _with_products(model: Model, *products: Product) -> Model:
+    return model._replace(products=(*model.products, *products))
+
+
+def _with_attention_products(model: Model, heads: Attention, *, is_gated: bool) -> Model:
+    """The QKV product makes any gate too, which is as wide as the query."""
+    queries, keys = heads.q_heads * heads.head_size, heads.kv_heads * heads.head_size
+    if is_gated:
+        model = model._replace(sigmoid_gates=(*model.sigmoid_gates, SigmoidGate(heads.q_heads, heads.head_size)))
+    qkv = Product((2 if is_gated else 1) * queries + 2 * keys, model.hidden)
+    return _with_products(model, qkv, Product(model.hidden, queries))
+
+
+def _with_routers(model: Model) -> Model:
+    """The products that weigh the experts, and any shared one."""
+    model = _with_products(model, *(Product(layer.experts, model.hidden) for layer in model.mixtures))
+    if not any(mlp.has_output_gate for mlp in model.feed_forwards):
+        return model
+    model = model._replace(sigmoid_gates=(*model.sigmoid_gates, SigmoidGate(1, model.hidden, is_per_row=True)))
+    return _with_products(model, Product(1, model.hidden))
+
+
+def _with_delta_net(model: Model, net: DeltaNet) -> Model:
+    """One product makes q, k, v and the norm's gate, and another makes the two gates of each value head."""
+    keys, values = net.k_heads * net.dim_k, net.v_heads * net.dim_v
+    qkvz, ba = Product(2 * keys + 2 * values, model.hidden), Product(2 * net.v_heads, model.hidden)
+    return _with_products(model._replace(delta_nets=(net,)), qkvz, ba, Product(model.hidden, values))
+
+
+def _hybrid_page_size(block_size: int, heads: Attention, net: DeltaNet) -> int:
+    """vLLM keeps a sequence's states in one page of the KV cache, and enlarges the pages until they fit."""
+    channels = 2 * net.k_heads * net.dim_k + net.v_heads * net.dim_v
+    states = channels * (net.width - 1) + net.v_heads * net.dim_v * net.dim_k
+    token = 2 * heads.kv_heads * heads.head_size
+    return round_up(states, max(block_size, _LEAST_PAGE) * token) // token
 
 
 def _vllm_lm_head(kind: VllmType, text: ModelConfig, tp: int) -> Product:
@@ -145,7 +208,7 @@ def _vllm_lm_head(kind: VllmType, text: ModelConfig, tp: int) -> Product:
 
 
 def in_vllm(built: Model, name: str, whole: ModelConfig, text: ModelConfig, tp: int) -> tuple[Model, list[str]]:
-    """The plug-in takes attention and the LM head by themselves, and the rest only as a whole step like Llama's."""
+    """The plug-in takes attention, experts and the LM head by themselves, and the rest only as a whole decode step."""
     model = built._replace(adds_residuals=False, rotaries=(), feed_forwards=(), has_few_points=True)
     if unknown := _why_unknown_in_vllm(name, whole, text):
         return model, [f"the whole model: {unknown}"]
@@ -157,20 +220,28 @@ def in_vllm(built: Model, name: str, whole: ModelConfig, text: ModelConfig, tp: 
         model = model._replace(products=(_vllm_lm_head(kind, text, tp),))
     else:
         kept.append("the LM head: vLLM has no layer for it in this type")
+    mixtures = tuple(layer for layer in built.feed_forwards if layer.experts)
+    if mixtures and (other := _other_experts(kind, built)):
+        kept.append(f"the experts and their routing: they have {other}")
+    else:
+        model = model._replace(mixtures=mixtures)
     if other := _other_attention(kind, whole, text):
         return model, [*kept, f"the attention, and so the norms, RoPE and products of each layer: it has {other}"]
     heads = Attention(*whole_heads(text, tp)[:3])
     model = model._replace(attentions=(heads,))
-    if other := _unlike_llama(kind, built, whole, text):
-        return model, [*kept, f"the norms, RoPE and products of each layer: unlike a Llama, this model has {other}"]
+    if kind.is_hybrid:
+        model = model._replace(page_size=_hybrid_page_size(model.page_size, heads, delta_net(text, tp)))
+    if other := _other_layers(kind, built, whole, text):
+        return model, [*kept, f"the norms, RoPE and products of each layer: this model has {other}"]
 
-    qkv = Product((heads.q_heads + 2 * heads.kv_heads) * heads.head_size, model.hidden)
-    output = Product(model.hidden, heads.q_heads * heads.head_size)
     # Past the rows that the gated product is built for, the step runs vLLM's product and then the activation.
-    model = model._replace(
-        products=(*model.products, qkv, output), cached_rotaries=built.rotaries, feed_forwards=built.feed_forwards
-    )
-    model, others = _with_norms_and_mlp(model, text)
+    mlps = tuple(layer for layer in built.feed_forwards if not layer.experts)
+    model = model._replace(cached_rotaries=built.rotaries, feed_forwards=mlps)
+    is_gated = kind.is_hybrid and bool(text.values.get("attn_output_gate", True))
+    model = _with_attention_products(_with_routers(model), heads, is_gated=is_gated)
+    if kind.is_hybrid and any(linear_layers(text, _FULL_ATTENTION_INTERVAL)):
+        model = _with_delta_net(model, delta_net(text, tp))
+    model, others = _with_norms_and_mlps(model, text)
     return model, kept + others
 
 
@@ -185,4 +256,4 @@ def in_transformers(built: Model, name: str, text: ModelConfig, tp: int) -> tupl
     q_heads, kv_heads, head_size = whole_heads(text, tp)[:3]
     outputs = (q_heads * head_size, kv_heads * head_size, _vocabulary(text, VLLM_TYPES[name].vocabulary))
     products = (*(Product(each, built.hidden) for each in outputs), Product(built.hidden, q_heads * head_size))
-    return _with_norms_and_mlp(built._replace(products=products), text)
+    return _with_norms_and_mlps(built._replace(products=products), text)

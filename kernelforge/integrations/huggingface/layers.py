@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from kernelforge.errors import quote
-from kernelforge.frontend.language_model import FeedForward, Rotary
+from kernelforge.frontend.language_model import DeltaNet, FeedForward, Rotary
 from kernelforge.integrations.huggingface.config import ModelConfig
 
 Rotaries = Iterator[Rotary | str]
@@ -18,6 +18,7 @@ FeedForwards = Iterator[FeedForward | str]
 _FOREIGN_ROPE_KEYS = ("kv_lora_rank", "rotary_pct", "rope_interleave", "rope_interleaved")
 #: The pairs of this kind of RoPE span the whole head, and those that do not turn have a frequency of 0.
 _PROPORTIONAL = 'the table for "proportional" RoPE, which rope_table does not make: it is as wide as the head'
+LINEAR_ATTENTION = "the linear attention: its ops, such as gated_delta_decode, depend on how an engine keeps the states"
 
 
 def rope_parameters(config: ModelConfig) -> ModelConfig:
@@ -111,15 +112,26 @@ def _layer_types(config: ModelConfig, other: str, full_every: int) -> list[str]:
     return stated or [other if (layer + 1) % full_every else "full_attention" for layer in config.layers()]
 
 
+def linear_layers(config: ModelConfig, full_every: int) -> list[bool]:
+    """For each layer, whether it has linear attention. "mamba" is an older name for that."""
+    return [kind in ("linear_attention", "mamba") for kind in _layer_types(config, "linear_attention", full_every)]
+
+
 def qwen3_next_rope(config: ModelConfig, tp: int) -> Rotaries:
     """The layers with linear attention have no RoPE."""
-    kinds = _layer_types(config, "linear_attention", config.size("full_attention_interval"))
-    # "mamba" is an older name for the same layer.
-    is_linear = [kind in ("linear_attention", "mamba") for kind in kinds]
+    is_linear = linear_layers(config, config.size("full_attention_interval"))
     if not all(is_linear):
         yield from partial_rope(config, tp)
     if any(is_linear):
-        yield "the linear attention: it follows the gated delta rule, which gla_decode does not compute"
+        yield LINEAR_ATTENTION
+
+
+def delta_net(config: ModelConfig, tp: int) -> DeltaNet:
+    k_heads, v_heads = (config.share(f"linear_num_{kind}_heads", tp) for kind in ("key", "value"))
+    if v_heads % k_heads:
+        raise config.wrong("linear_num_value_heads", "a multiple of linear_num_key_heads")
+    sizes = map(config.size, ("linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"))
+    return DeltaNet(k_heads, v_heads, *sizes)
 
 
 def layer_overrides(config: ModelConfig) -> dict[int, ModelConfig]:
@@ -224,7 +236,7 @@ def llama4_experts(config: ModelConfig, tp: int) -> FeedForwards:
 def qwen_sparse_layer(config: ModelConfig, tp: int, has_shared: bool = True) -> FeedForwards:
     yield _experts(config, tp, "moe_intermediate_size", "num_experts")
     if has_shared and config.size("shared_expert_intermediate_size", least=0):
-        yield _mlp(config, tp, "shared_expert_intermediate_size")
+        yield _mlp(config, tp, "shared_expert_intermediate_size")._replace(has_output_gate=True)
 
 
 def qwen2_experts(config: ModelConfig, tp: int, has_shared: bool = True) -> FeedForwards:

@@ -76,6 +76,13 @@ _MISTRAL = _like_llama(_sizes(4096, 14336, 32, 32, 8))
 _QWEN2 = _like_llama(_sizes(4096, 22016, 32, 32, 32))
 _QWEN2_VL = _with_mrope(_like_llama(_sizes(8192, 29568, 80, 64, 8)))
 _QWEN3_NEXT = {"head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4}
+_DELTA_NET = {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
 _PHI3 = ModelType(layers.partial_rope, layers.gated_mlp, _sizes(3072, 8192, 32, 32, None))
 _GEMMA = {"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"}
 _GEMMA2 = ModelType(layers.whole_rope, layers.gemma2_mlp, _sizes(2304, 9216, 26, 8, 4, **_GEMMA))
@@ -131,7 +138,7 @@ KNOWN_TYPES: Mapping[str, ModelType] = {
     ),
     "qwen3_next": ModelType(
         layers.qwen3_next_rope, layers.qwen2_experts, _sizes(2048, 5632, 48, 16, 2, **_qwen_experts(512, 10, 512))
-    ).but(**_QWEN3_NEXT, shared_expert_intermediate_size=512),
+    ).but(**_QWEN3_NEXT, **_DELTA_NET, shared_expert_intermediate_size=512),
     "qwen3_5_text": ModelType(
         layers.qwen3_next_rope, layers.gated_mlp, _sizes(4096, 12288, 32, 16, 4, **_QWEN3_NEXT), has_mrope=True
     ),

@@ -10,7 +10,7 @@ from kernelforge.frontend.loader import known_ops
 from kernelforge.integrations.huggingface.config import ModelConfig, read_config
 from kernelforge.integrations.huggingface.engines import in_transformers, in_vllm
 from kernelforge.integrations.huggingface.hub_cache import find_model
-from kernelforge.integrations.huggingface.layers import layer_overrides, rope_parameters
+from kernelforge.integrations.huggingface.layers import LINEAR_ATTENTION, layer_overrides, rope_parameters
 from kernelforge.integrations.huggingface.model_types import (
     DEFAULT_TEXT_TYPES,
     FIXED_TEXT_TYPES,
@@ -27,7 +27,7 @@ from kernelforge.targets import TARGETS
 _NOT_ASKED_FOR = {
     None: "attention, norms and dense products, which need --engine, and embeddings and any routing of tokens",
     "transformers": "attention, embeddings, and the products of a long prompt: they stay with torch",
-    "vllm": "embeddings, sampling, and the attention and products of a prefill: they stay with vLLM",
+    "vllm": "embeddings, sampling, and the attention and dense products of a prefill: they stay with vLLM",
 }
 ENGINES = tuple(filter(None, _NOT_ASKED_FOR))
 _QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
@@ -173,7 +173,7 @@ def suggest_from_model(
             # As vLLM does on every GPU that has a target.
             model = model._replace(dtype="bfloat16")
         model, kept = in_vllm(model._replace(page_size=page_size), name, whole, text, tp)
-        reasons += kept
+        reasons = [*(reason for reason in reasons if reason != LINEAR_ATTENTION or not model.delta_nets), *kept]
         flags = ["--engine vllm", f"--block-size {page_size}", *flags]
     elif engine == "transformers":
         model, kept = in_transformers(model, name, text, tp)
