@@ -53,7 +53,8 @@ def test_every_dtype_and_option_is_tested(op):
 
 @every_variant
 def test_a_variant_has_kernels_for_every_target_but_for_float32_products_on_gpus(variant):
-    is_for_cpu = variant.dtype == "float32" and variant.op in ("linear", "gated_linear", "paged_attention")
+    products = "linear", "gated_linear", "paged_attention", "fused_moe"
+    is_for_cpu = variant.dtype == "float32" and variant.op in products
     assert {name for name in TARGETS if has_kernels(variant.lowest, name)} == ({"cpu"} if is_for_cpu else set(TARGETS))
 
 
@@ -74,9 +75,17 @@ def test_both_ends_of_a_variant_are_right(kernels, device, target, variant):
             assert tensor._version > version if name in declared.mutates else torch.equal(tensor, original)
 
 
+def poison(tensor):
+    return torch.nan if tensor.is_floating_point() else 1 << 30
+
+
+def is_poison(tensor):
+    return (tensor.isnan() if tensor.is_floating_point() else tensor == poison(tensor)).all()
+
+
 def guarded(tensor):
     """A copy of a tensor, with NaN or a wild index on both sides, and the buffer that holds it all."""
-    flat = tensor.new_full((tensor.numel() + 2 * GUARD,), torch.nan if tensor.is_floating_point() else 1 << 30)
+    flat = tensor.new_full((tensor.numel() + 2 * GUARD,), poison(tensor))
     return flat[GUARD:-GUARD].view(tensor.shape).copy_(tensor), flat
 
 
@@ -97,7 +106,7 @@ def test_every_config_is_right_and_keeps_within_its_tensors(op, device, target, 
     for key, each in wanted.items():
         plain = inputs_at(key, device)
         for kernel in each:
-            poisoned = [output.fill_(torch.nan) for output in allocate(declared.signature, key, plain)]
+            poisoned = [output.fill_(poison(output)) for output in allocate(declared.signature, key, plain)]
             written, buffers = {}, []
             for name, tensor in zip(declared.signature.tensors, [*plain, *poisoned], strict=True):
                 # An input keeps its own strides, which a tuned kernel may need.
@@ -115,7 +124,7 @@ def test_every_config_is_right_and_keeps_within_its_tensors(op, device, target, 
                 assert kernel.config in declared.view_configs(kernel.family, chip)[:-1]
                 continue
             assert_right(op, results(declared, outputs, inputs), plain, **keywords_at(key))
-            assert all(flat[:GUARD].isnan().all() and flat[-GUARD:].isnan().all() for flat in buffers), kernel
+            assert all(is_poison(flat[:GUARD]) and is_poison(flat[-GUARD:]) for flat in buffers), kernel
 
 
 @pytest.mark.filterwarnings("ignore::kernelforge.FallbackWarning")

@@ -30,6 +30,8 @@ HEADS = {"head_size": 128, "page_size": 16}
 CHOSEN = {
     "rope_and_cache": key_with("rope_and_cache", tokens=2**18 + 8, q_heads=64, kv_heads=1, **HEADS, rotary_dim=128),
     "paged_attention": key_with("paged_attention", batch=65, q_heads=16, kv_heads=8, **HEADS),
+    # A fifth of w2 lies past 2**31 elements, and over half of w13.
+    "fused_moe": key_with("fused_moe", tokens=4, experts=320, top_k=8, hidden=4096, inner=2048),
 }
 #: Other kernels than those of the grown variants, and weights that are large in place of the rows.
 FURTHER = [
@@ -37,6 +39,8 @@ FURTHER = [
     *(key_with(op, rows=2**19 + 8, cols=4096) for op in ("rms_norm", "fused_add_rms_norm")),
     *(key_with("linear", rows=rows, n=2**19 + 8, k=4096) for rows in (1, 40)),
     *(key_with("gated_linear", rows=rows, n=2**18 + 8, k=4096) for rows in (1, 40)),
+    CHOSEN["fused_moe"].resized(tokens=2048),
+    key_with("fused_moe", tokens=2**19 + 8, experts=32, top_k=2, hidden=4096, inner=512),
 ]
 FEW_TOKENS = CHOSEN["rope_and_cache"].resized(tokens=3)
 
