@@ -10,3 +10,12 @@ kernels:
     shapes:
       - {rows: 1..37, cols: [96, 1234, 33000]}
     tune_at: *end
+  - op: gated_rms_norm
+    dtypes: [bfloat16, float32]
+    shapes: {rows: 1..96, cols: 128}
+    tune_at: {rows: 96}
+  # A row that is read twice.
+  - op: gated_rms_norm
+    dtypes: [float16]
+    shapes: {rows: 1..3, cols: 33000}
+    tune_at: {rows: 3}

@@ -27,7 +27,7 @@ _LOG2_NORMAL_TAIL = (
 )
 
 
-def _times_sigmoid(value: Expr, of: Expr) -> Expr:
+def times_sigmoid(value: Expr, of: Expr) -> Expr:
     return value / (1 + T.exp(-of))
 
 
@@ -38,10 +38,10 @@ def _gelu(x: Expr) -> Expr:
 
 
 ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
-    "silu_and_mul": lambda x: _times_sigmoid(x, x),
+    "silu_and_mul": lambda x: times_sigmoid(x, x),
     "gelu_and_mul": _gelu,
     # (1 + tanh(z)) / 2 is the sigmoid of 2z, which is cheaper and does not cancel where z is negative.
-    "gelu_tanh_and_mul": lambda x: _times_sigmoid(x, math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)),
+    "gelu_tanh_and_mul": lambda x: times_sigmoid(x, math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)),
 }
 
 

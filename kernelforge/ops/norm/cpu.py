@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Expr, PrimFunc, wide
-from kernelforge.ops.norm.problem import Arguments, Problem, as_function, scaled
+from kernelforge.ops.norm.problem import Arguments, Problem, as_function, gated, scaled
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel
@@ -19,6 +19,10 @@ def build(kernel: "Kernel") -> PrimFunc:
 
     def value(a: Arguments, *index: Expr) -> Expr:
         return wide(a.x[index]) + wide(a.residual[index]) if p.is_fused else wide(a.x[index])
+
+    def result(a: Arguments, cell: Expr, scale: Expr, *index: Expr) -> Expr:
+        norm = scaled(cell, scale, a.weight[index[-1]], a.offset)
+        return gated(norm, a.gate[index]) if p.is_gated else norm
 
     @T.macro
     def body(a: Arguments) -> None:
@@ -39,6 +43,6 @@ def build(kernel: "Kernel") -> PrimFunc:
                     cell[0] = value(a, i, j, col)
                     if p.is_fused:
                         a.residual[i, j, col] = T.cast(cell[0], p.dtype)
-                    a.y[i, j, col] = T.cast(scaled(cell[0], scale[0], a.weight[col], a.offset), p.dtype)
+                    a.y[i, j, col] = T.cast(result(a, cell[0], scale[0], i, j, col), p.dtype)
 
     return as_function(p, body)

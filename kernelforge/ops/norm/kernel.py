@@ -1,6 +1,7 @@
 """The GPU kernel."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -9,9 +10,9 @@ import tilelang.language as T
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned, wide
 from kernelforge.ops.hardware import WARP
 from kernelforge.ops.norm import cpu
-from kernelforge.ops.norm.problem import Arguments, Problem, as_function, scaled
+from kernelforge.ops.norm.problem import Arguments, Problem, as_function, gated, scaled
 from kernelforge.ops.stores import store_vector
-from kernelforge.ops.vectors import PREFETCHED_VECTORS, vectors_a_line
+from kernelforge.ops.vectors import PREFETCHED_VECTORS, as_tree, vectors_a_line
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel
@@ -47,8 +48,8 @@ class _Registers:
     """What a thread holds of its row."""
 
     def __init__(self, p: _Tiling) -> None:
-        self._is_fused = p.is_fused
-        self.x, self.residual, self.weight = (T.alloc_local((p.steps, p.lanes), p.dtype) for _ in range(3))
+        self._is_fused, self._is_gated = p.is_fused, p.is_gated
+        self.x, self.residual, self.weight, self.gate = (T.alloc_local((p.steps, p.lanes), p.dtype) for _ in range(4))
         self.squares, self.scale = (T.alloc_local((1,), "float32") for _ in range(2))
 
     def value(self, step: Expr, lane: Expr) -> Expr:
@@ -60,13 +61,8 @@ class _Registers:
         return self.value(step, lane) * self.value(step, lane)
 
     def result(self, offset: Expr, step: Expr, lane: Expr) -> Expr:
-        return scaled(self.value(step, lane), self.scale[0], self.weight[step, lane], offset)
-
-
-def _tree_sum(term: Callable[[int], Expr], count: int, first: int = 0) -> Expr:
-    """Halves do not wait for each other, as the terms of a running sum do."""
-    half = count // 2
-    return _tree_sum(term, half, first) + _tree_sum(term, count - half, first + half) if half else term(first)
+        norm = scaled(self.value(step, lane), self.scale[0], self.weight[step, lane], offset)
+        return gated(norm, self.gate[step, lane]) if self._is_gated else norm
 
 
 def _vector(p: _Tiling, turn: Expr, step: Expr) -> Expr:
@@ -105,9 +101,12 @@ def _store(p: _Tiling, value: Callable[[Expr, Expr], Expr], tensor: Buffer, row:
 
 
 @T.macro
-def _load_row(p: _Tiling, held: _Registers, a: Arguments, row: Index, turn: Expr, *, with_weight: bool) -> None:
-    if with_weight:
+def _load_row(p: _Tiling, held: _Registers, a: Arguments, row: Index, turn: Expr, *, with_factors: bool) -> None:
+    """The factors are the weight and any gate, which the sum of squares does not need."""
+    if with_factors:
         _load(p, held.weight, a.weight, (), turn)
+        if p.is_gated:
+            _load(p, held.gate, a.gate, row, turn)
     _load(p, held.x, a.x, row, turn)
     if p.is_fused:
         _load(p, held.residual, a.residual, row, turn)
@@ -123,7 +122,7 @@ def _sum_over_team(p: _Tiling, squares: Buffer) -> None:
             of_warps[T.get_thread_binding() // WARP] = squares[0]
         T.sync_threads()
         # Every thread adds them all, which spares a second barrier.
-        squares[0] = _tree_sum(lambda warp: of_warps[warp], p.team // WARP)
+        squares[0] = as_tree(operator.add, lambda warp: of_warps[warp], p.team // WARP)
 
 
 @T.macro
@@ -152,15 +151,17 @@ def _by_rows(p: _Tiling, a: Arguments, pdl: bool) -> None:
                     _prefetch(p, a.x, (i, j))
                     if p.is_fused:
                         _prefetch(p, a.residual, (i, j))
+                    if p.is_gated:
+                        _prefetch(p, a.gate, (i, j))
             T.pdl_sync()
 
         held.squares[0] = 0
         if has_row:
             for turn in T.serial(p.passes):
-                _load_row(p, held, a, (i, j), turn, with_weight=p.passes == 1)
+                _load_row(p, held, a, (i, j), turn, with_factors=p.passes == 1)
                 for step in T.unroll(p.steps):
                     if _is_in_row(p, turn, step):
-                        held.squares[0] += _tree_sum(functools.partial(held.square, step), p.lanes)
+                        held.squares[0] += as_tree(operator.add, functools.partial(held.square, step), p.lanes)
                 if p.is_fused and p.passes == 1:
                     _store(p, held.value, a.residual, (i, j), turn)
         _sum_over_team(p, held.squares)
@@ -168,7 +169,7 @@ def _by_rows(p: _Tiling, a: Arguments, pdl: bool) -> None:
         if has_row:
             for turn in T.serial(p.passes):
                 if p.passes > 1:
-                    _load_row(p, held, a, (i, j), turn, with_weight=True)
+                    _load_row(p, held, a, (i, j), turn, with_factors=True)
                     if p.is_fused:
                         _store(p, held.value, a.residual, (i, j), turn)
                 _store(p, functools.partial(held.result, a.offset), a.y, (i, j), turn)

@@ -2,7 +2,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-from kernelforge.ops.hardware import VECTOR_BYTES, WARP
+from kernelforge.ops.hardware import LINE_BYTES, VECTOR_BYTES, WARP
 from kernelforge.plugin import Config, Dim, Key, Op, Target, Tensor
 from kernelforge.signature import ITEM_BYTES
 
@@ -18,7 +18,7 @@ _FEW_ELEMENTS = 2**20
 
 def _tensors(dtype: str, options: Mapping[str, str]) -> dict[str, Tensor]:
     rows = Tensor(dtype, ("rows", "cols"), folded=True)
-    return {"x": rows, "residual": rows, "weight": Tensor(dtype, ("cols",)), "y": rows}
+    return {"x": rows, "residual": rows, "gate": rows, "weight": Tensor(dtype, ("cols",)), "y": rows}
 
 
 def _tiling(strategy: str, cols: int, lanes: int, steps: int) -> Config:
@@ -36,24 +36,29 @@ def _tiling(strategy: str, cols: int, lanes: int, steps: int) -> Config:
 def _vectors(key: Key, thread_bytes: int) -> Config:
     """Each thread takes about that many bytes of a row, in the widest vectors that rows start on."""
     cols, item_bytes = key.size("cols"), ITEM_BYTES[key.dtype]
-    lanes = math.gcd(VECTOR_BYTES // item_bytes, cols)
+    lanes = math.gcd(min(thread_bytes, VECTOR_BYTES) // item_bytes, cols)
     # A team reads at least a cache line at each step.
-    most_steps = min(max(cols * item_bytes // 128, 1), _MOST_STEPS)
+    most_steps = min(max(cols * item_bytes // LINE_BYTES, 1), _MOST_STEPS)
     return _tiling("vectors", cols, lanes, min(thread_bytes // (lanes * item_bytes), most_steps))
+
+
+def _thread_bytes(key: Key) -> tuple[int, ...]:
+    """The choices, least first. With a gate each element takes longer, so few rows are spread over more threads."""
+    return (8, 16, 32) if key.op == "gated_rms_norm" else (16, 32, 64, 128)
 
 
 def _configs(family: Key, target: Target) -> list[Config]:
     if not target.is_cuda:
         return [Config.of("portable")]
-    return sorted({_vectors(family, thread_bytes) for thread_bytes in (16, 32, 64, 128)})
+    return sorted({_vectors(family, thread_bytes) for thread_bytes in _thread_bytes(family)})
 
 
 def _default(key: Key, target: Target) -> Config:
     if not target.is_cuda:
         return Config.of("portable")
     if key.size("rows") * key.size("cols") <= _FEW_ELEMENTS:
-        return _vectors(key, 16)
-    # A thread has this many bytes on their way from memory, which the fused op takes from two tensors.
+        return _vectors(key, _thread_bytes(key)[0])
+    # A thread has this many bytes on their way from memory, which the other ops take from two tensors.
     in_flight = 32 if key.size("rows") * key.size("cols") <= 2 * _FEW_ELEMENTS else 64
     return _vectors(key, in_flight if key.op == "rms_norm" else in_flight // 2)
 
@@ -90,4 +95,12 @@ _FUSED = dataclasses.replace(
     out_may_be=(),
     flops=lambda key: 6 * key.size("rows") * key.size("cols"),
 )
-OPS = [_NORM, _FUSED]
+_GATED = dataclasses.replace(
+    _NORM,
+    name="gated_rms_norm",
+    summary="rms_norm(x, weight) * silu(gate), which is rounded once.",
+    inputs=("x", "gate", "weight"),
+    scalars={"eps": 1e-6},
+    flops=lambda key: 9 * key.size("rows") * key.size("cols"),
+)
+OPS = [_NORM, _FUSED, _GATED]

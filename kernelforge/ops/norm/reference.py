@@ -2,6 +2,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kernelforge.ops.peers import flashinfer_module, vllm_module
 from kernelforge.plugin import Key
@@ -27,6 +28,11 @@ def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, *, eps: floa
     total = _widened(x) + _widened(residual)
     x.copy_(normalised(total, weight, eps, offset))
     residual.copy_(total)
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, *, eps: float = 1e-6, out: Tensor | None = None) -> Tensor:
+    y = normalised(x, weight, eps) * functional.silu(_widened(gate))
+    return y.to(x.dtype) if out is None else out.copy_(y)
 
 
 def _into_new_tensors(
@@ -65,6 +71,11 @@ def _vllm_fused() -> Callable[..., None]:
     return lambda x, residual, weight, *, eps, offset: kernels.fused_add_rms_norm(x, residual, weight, eps)
 
 
+def _vllm_gated() -> Callable[..., Tensor]:
+    kernels = vllm_module("vllm.third_party.flash_linear_attention.ops.layernorm_guard")
+    return lambda x, gate, weight, *, eps: kernels.rmsnorm_fn(x, weight, None, z=gate, eps=eps)
+
+
 def _flashinfer_norm() -> Callable[..., Tensor]:
     """Both of its norms use PDL where the GPU has that."""
     kernels = flashinfer_module()
@@ -101,5 +112,11 @@ REFERENCES = {
             Peer("FlashInfer", "flashinfer", _flashinfer_fused, _is_16_bit),
         ),
         scalars=_scalars,
+    ),
+    "gated_rms_norm": Reference(
+        gated_rms_norm,
+        _inputs,
+        peers=(compiled_peer(gated_rms_norm), Peer("vLLM", "vllm", _vllm_gated)),
+        scalars=lambda key: [{}, {"eps": 0.5}],
     ),
 }

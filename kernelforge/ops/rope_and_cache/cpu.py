@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, wide
+from kernelforge.ops.norm.problem import scaled
 from kernelforge.ops.rope.cpu import rotate_head
 from kernelforge.ops.rope.problem import Index, Problem
 from kernelforge.ops.rope_and_cache.problem import Arguments, Tokens, as_function, is_given
@@ -28,7 +29,7 @@ def build(kernel: "Kernel") -> PrimFunc:
         if is_given(norm):
             scale[0] = 1 / T.sqrt(squares[0] / p.head_size + a.eps)
             for lane in T.serial(p.head_size):
-                cells[lane] = cells[lane] * scale[0] * wide(norm[lane])
+                cells[lane] = scaled(cells[lane], scale[0], norm[lane], a.offset)
         if p.is_in_table(position):
             rotate_head(r, pair, cells, cells, (), a.table, position)
         for lane in T.serial(p.head_size):

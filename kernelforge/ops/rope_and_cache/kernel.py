@@ -7,6 +7,7 @@ import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned, wide
 from kernelforge.ops.hardware import WARP
+from kernelforge.ops.norm.problem import scaled
 from kernelforge.ops.rope.problem import Index
 from kernelforge.ops.rope.rotation import Rotation, load_angles, prefetch_angles, rotate
 from kernelforge.ops.rope_and_cache import cpu
@@ -133,7 +134,7 @@ def _load_angles(p: _Tiling, angles: Buffer, table: Buffer, position: Expr) -> N
 
 
 @T.macro
-def _normalise(p: _Tiling, head: Buffer, weights: Buffer, has_norm: Expr, eps: Expr) -> None:
+def _normalise(p: _Tiling, head: Buffer, weights: Buffer, has_norm: Expr, a: Arguments) -> None:
     """The whole warp must come here for the shuffles, also its teams that have no norm."""
     squares = T.alloc_local((2,), "float32")
     for vector in T.unroll(2):
@@ -146,10 +147,10 @@ def _normalise(p: _Tiling, head: Buffer, weights: Buffer, has_norm: Expr, eps: E
     for level in T.unroll(p.team.bit_length() - 1):
         squares[0] += T.shfl_xor(squares[0], 1 << level)
     if has_norm:
-        scale = T.alloc_var("float32", T.rsqrt(squares[0] * T.float32(1 / p.head_size) + eps))
+        scale = T.alloc_var("float32", T.rsqrt(squares[0] * T.float32(1 / p.head_size) + a.eps))
         for turn in T.unroll(p.turns):
             for lane in T.unroll(2 * p.lanes):
-                head[turn, lane] = head[turn, lane] * scale * wide(weights[0, turn, lane])
+                head[turn, lane] = scaled(head[turn, lane], scale, weights[0, turn, lane], a.offset)
 
 
 @T.macro
@@ -165,7 +166,7 @@ def _update_heads(
             for lane in T.unroll(2 * p.lanes):
                 head[turn, lane] = wide(cells[step, turn, lane])
         if is_given(a.q_norm) or is_given(a.k_norm):
-            _normalise(p, head, weights, has_norm, a.eps)
+            _normalise(p, head, weights, has_norm, a)
         if not is_value:
             for turn in T.unroll(p.turns):
                 if p.is_rotated(turn) and p.is_in_table(position):

@@ -75,8 +75,9 @@ def _untouched_bytes(key: Key) -> int:
 OPS = [
     Op(
         name="rope_and_cache",
-        summary="Normalise each head of query and key where a weight is given, rotate both in place, and store key and"
-        " value in the caches at slots. A slot is page * page_size + offset. One outside the caches stores nothing.",
+        summary="Normalise each head of query and key where a weight is given, with offset added to that weight. Then"
+        " rotate both in place, and store key and value in the caches at slots. A slot is page * page_size plus a place"
+        " in that page. One outside the caches stores nothing.",
         dims=(
             Dim("tokens", ranged=True),
             Dim("q_heads"),
@@ -96,7 +97,7 @@ OPS = [
         inputs=("positions", "query", "key", "value", "table", "key_cache", "value_cache", "slots", "q_norm", "k_norm"),
         mutates=("query", "key", "key_cache", "value_cache"),
         pools=("key_cache", "value_cache"),
-        scalars={"eps": 1e-6},
+        scalars={"eps": 1e-6, "offset": 0.0},
         outputs=(),
         tensors=_tensors,
         strategies=("vectors", "portable"),

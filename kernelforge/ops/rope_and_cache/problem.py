@@ -20,11 +20,12 @@ class Arguments(NamedTuple):
     q_norm: Buffer
     k_norm: Buffer
     eps: Expr
+    offset: Expr
     processors: Expr
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:
-        return self[:-2]
+        return self[:-3]
 
 
 #: A macro that takes `Arguments`.
@@ -80,12 +81,10 @@ def as_function(p: Tokens, body: Body) -> PrimFunc:
         q_norm: p.q_norm,
         k_norm: p.k_norm,
         eps: T.float32,
+        offset: T.float32,
         processors: T.int32,
     ) -> None:
-        body(
-            Arguments(
-                positions, query, key, value, table, key_cache, value_cache, slots, q_norm, k_norm, eps, processors
-            )
-        )
+        tensors = positions, query, key, value, table, key_cache, value_cache, slots, q_norm, k_norm
+        body(Arguments(*tensors, eps, offset, processors))
 
     return rope_and_cache

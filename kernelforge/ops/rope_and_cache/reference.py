@@ -20,9 +20,11 @@ def _as_heads(tensor: Tensor, positions: Tensor, head_size: int) -> Tensor:
     return tensor.unflatten(-1, (tensor.shape[-1] // head_size, head_size)) if is_flat else tensor
 
 
-def _updated(heads: Tensor, norm: Tensor | None, positions: Tensor, table: Tensor, eps: float, is_neox: bool) -> Tensor:
+def _updated(
+    heads: Tensor, norm: Tensor | None, positions: Tensor, table: Tensor, eps: float, offset: float, is_neox: bool
+) -> Tensor:
     """The heads after their norm and their rotation, before they are rounded."""
-    result = heads if norm is None else normalised(heads, norm, eps)
+    result = heads if norm is None else normalised(heads, norm, eps, offset)
     if not len(table):
         return result
     inside = positions.long().clamp(0, len(table) - 1)
@@ -56,11 +58,12 @@ def rope_and_cache(
     k_norm: Tensor | None = None,
     *,
     eps: float = 1e-6,
+    offset: float = 0.0,
     is_neox: bool = True,
 ) -> None:
     query, key, value = (_as_heads(each, positions, key_cache.shape[-1]) for each in (query, key, value))
-    query.copy_(_updated(query, q_norm, positions, table, eps, is_neox))
-    key.copy_(_updated(key, k_norm, positions, table, eps, is_neox))
+    query.copy_(_updated(query, q_norm, positions, table, eps, offset, is_neox))
+    key.copy_(_updated(key, k_norm, positions, table, eps, offset, is_neox))
     _store(key_cache, key, slots)
     _store(value_cache, value, slots)
 
@@ -103,9 +106,12 @@ Norm = Callable[[Tensor, Tensor, float], Tensor]
 
 
 def _composed(norm: Norm, rotate: Callable[..., None], store: Callable[..., None]) -> Callable[..., Any]:
-    """The op as an engine runs it, in up to four kernels. `rotate` has the parameters of rotary_embedding."""
+    """The op as an engine runs it, in up to four kernels. `rotate` has the parameters of rotary_embedding.
 
-    def in_steps(*inputs: Any, eps: float, is_neox: bool) -> tuple[Tensor, Tensor]:
+    Like the other peers, it has no offset, which is 0 in the call that is timed.
+    """
+
+    def in_steps(*inputs: Any, eps: float, offset: float, is_neox: bool) -> tuple[Tensor, Tensor]:
         positions, query, key, value, table, key_cache, value_cache, slots, q_norm, k_norm = inputs
         head_size = key_cache.shape[-1]
         query, key, value = (_as_heads(each, positions, head_size) for each in (query, key, value))
@@ -142,7 +148,7 @@ def _vllm() -> Callable[..., Any]:
 def _vllm_with_fused_norms() -> Callable[..., None]:
     kernels, store = vllm_module("vllm._custom_ops"), _vllm_store()
 
-    def in_two_steps(*inputs: Tensor, eps: float, is_neox: bool) -> None:
+    def in_two_steps(*inputs: Tensor, eps: float, offset: float, is_neox: bool) -> None:
         positions, query, key, value, table, key_cache, value_cache, slots, q_norm, k_norm = inputs
         kv_heads, head_size = key_cache.shape[2:]
         width = query.shape[1] + key.shape[1] + value.shape[1]
@@ -207,7 +213,7 @@ def _compiled() -> Callable[..., list[Tensor]]:
     """It is given the buffers that the inputs are views of, since it would copy a written one that has several."""
     compiled = torch.compile(_into_new_tensors, dynamic=False, fullgraph=True)
 
-    def on_buffers(*inputs: Any, eps: float, is_neox: bool) -> list[Tensor]:
+    def on_buffers(*inputs: Any, eps: float, offset: float, is_neox: bool) -> list[Tensor]:
         positions, query, _, _, table, key_cache, _, slots, q_norm, k_norm = inputs
         kv_heads, head_size = key_cache.shape[2:]
         qkv, caches = query._base.view(len(query), -1, head_size), key_cache._base.view(-1, kv_heads, 2 * head_size)
@@ -227,6 +233,6 @@ REFERENCES = {
             Peer("FlashInfer", "flashinfer", _flashinfer, suits_flashinfer),
         ),
         workloads={"plain": _without_norms, "normed": _with_norms},
-        scalars=lambda key: [{}, {"eps": 0.5}],
+        scalars=lambda key: [{}, {"eps": 0.5, "offset": 1.0}],
     )
 }

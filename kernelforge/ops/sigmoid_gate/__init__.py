@@ -1,0 +1,1 @@
+"""An output gate, as attention and shared experts have it."""
