@@ -69,11 +69,26 @@ class FlashInfer:
         caches[0][places], caches[1][places] = key, value
 
 
+class DeepGemm:
+    set_pdl = staticmethod(lambda is_on: None)
+
+    @staticmethod
+    def m_grouped_bf16_gemm_nt_contiguous(a, b, d, groups):
+        assert (groups.dtype, groups.shape) == (torch.int32, (len(a),))
+        for tile, product, group in zip(a.split(128), d.split(128), groups[::128], strict=True):
+            product.copy_(tile.float() @ b[group].float().T)
+
+    @staticmethod
+    def m_grouped_bf16_gemm_nn_contiguous(a, b, d, groups):
+        DeepGemm.m_grouped_bf16_gemm_nt_contiguous(a, b.mT, d, groups)
+
+
 @pytest.fixture
 def stand_ins(monkeypatch):
     monkeypatch.setattr(peers.os, "environ", {})
     monkeypatch.setitem(sys.modules, "vllm._custom_ops", Vllm)
     monkeypatch.setitem(sys.modules, "flashinfer", FlashInfer)
+    monkeypatch.setitem(sys.modules, "vllm.third_party.deep_gemm", DeepGemm)
 
 
 @pytest.mark.usefixtures("stand_ins")
@@ -100,6 +115,21 @@ def test_a_peer_does_the_work_of_its_op(op, workload):
         for ours, theirs in zip(wanted, got, strict=True):
             # A peer of several kernels rounds between them.
             torch.testing.assert_close(theirs.reshape(ours.shape), ours, rtol=0, atol=2**-7)
+
+
+@pytest.mark.usefixtures("stand_ins")
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
+def test_deep_gemm_is_timed_only_where_it_does_the_same_work(monkeypatch, layout):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    declared, sizes = known_ops()["grouped_gemm"], {"rows": 384, "groups": 3, "n": 16, "k": 8}
+    key = Key(declared.name, "bfloat16", declared.key_options({"layout": layout}), tuple(sizes.items()))
+    (peer,) = (peer for peer in declared.reference().peers if peer.name == "DeepGEMM")
+    a, b, uneven = inputs_at(key, "cpu")
+    tiles = a, b, uneven.new_tensor([256, 256, 384])
+    assert not peer.takes(key, (a, b, uneven)) and not peer.takes(key._replace(dtype="float16"), tiles)
+    assert peer.takes(key, tiles) == (layout in ("nt", "nn"))
+    if peer.takes(key, tiles):
+        torch.testing.assert_close(call(peer.make(), key, tiles), call(REFERENCE[key.op], key, tiles))
 
 
 def test_flashinfer_is_not_given_what_it_cannot_read():

@@ -191,15 +191,14 @@ def test_out_is_returned_and_what_it_held_is_not_added(fused_moe, device, tokens
     assert torch.equal(out, fused_moe(*inputs))
 
 
-@pytest.mark.slow
+@on_gpu
 @pytest.mark.parametrize(
     ("key", "counts"),
     [(DEEP, (1, 3, 20, 700)), (SINGLE, (1, 2, 300)), (MANY, (257, 1025, 7000)), (MAIN, (255, 256, 257, 1024, 30_000))],
     ids=["deep", "single", "512 experts", "main"],
 )
 def test_every_config_is_right_for_long_sums_and_many_tokens(rig_for, device, key, counts):
-    # The cpu kernel has no tiles of tokens, and would take minutes.
-    for tokens in counts if device == "cuda" else counts[:2]:
+    for tokens in counts:
         inputs = inputs_for(key, tokens, device)
         for each in (inputs, with_invalid_ids(inputs), [*inputs[:-1], torch.zeros_like(inputs[-1])]):
             assert_all_right(rig_for(key).results(key.resized(tokens=tokens), each), key, each)
