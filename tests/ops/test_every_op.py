@@ -86,7 +86,8 @@ def is_poison(tensor):
 def guarded(tensor):
     """A copy of a tensor, with NaN or a wild index on both sides, and the buffer that holds it all."""
     flat = tensor.new_full((tensor.numel() + 2 * GUARD,), poison(tensor))
-    return flat[GUARD:-GUARD].view(tensor.shape).copy_(tensor), flat
+    # Its axes keep their order in memory, which a tuned kernel may need.
+    return flat[GUARD:].as_strided(tensor.shape, torch.empty_like(tensor).stride()).copy_(tensor), flat
 
 
 @pytest.mark.slow

@@ -11,6 +11,8 @@ _PORTABLE = Config.of("portable")
 _FEW_VECTORS = 2**17
 #: The same, in the channels of all of a convolution's rows.
 _FEW_CHANNELS = 2**17
+#: The elements of q, and of k, that a thread holds where a warp is enough for a row.
+_KEYS_A_THREAD = 8
 
 
 def _power_of_two(at_least: int) -> int:
@@ -21,38 +23,56 @@ def _state_lanes(key: Key) -> int:
     return math.gcd(VECTOR_BYTES // ITEM_BYTES[dict(key.options).get("state_dtype", key.dtype)], key.size("dim_k"))
 
 
-def _rows(strategy: str, key: Key, lanes: int, team: int, held: int, threads: int, ahead: int = 0) -> Config:
+def _rows(strategy: str, key: Key, lanes: int, held: int, threads: int, **timing: int) -> Config:
     """Fit a wanted tile to the head. A team of threads shares a row, and each thread holds about `held` vectors."""
     vectors, dim_v = key.size("dim_k") // lanes, _power_of_two(key.size("dim_v"))
-    team = min(max(team, _power_of_two(math.ceil(vectors / held))), _power_of_two(vectors), WARP)
+    # A wider team spends more on shuffles, and a narrower one needs more registers for q and k.
+    team = min(_power_of_two(math.ceil(vectors / min(held, _KEYS_A_THREAD // lanes))), WARP)
     turns = math.ceil(vectors / team)
     steps = min(_power_of_two(max(held // turns, 1)), team, dim_v)
     threads = max(WARP, min(threads, team * dim_v // steps))
     # Up to four vectors fit the 64 registers at which a multiprocessor holds 1,024 threads.
-    resident = min(1024 // threads, 8) if steps * turns <= 4 and turns * lanes <= 8 else 1
-    return Config.of(strategy, lanes=lanes, team=team, steps=steps, threads=threads, resident=resident, ahead=ahead)
+    resident = min(1024 // threads, 8) if steps * turns <= 4 and turns * lanes <= _KEYS_A_THREAD else 1
+    tile = {"lanes": lanes, "team": team, "steps": steps, "threads": threads, "resident": resident}
+    return Config.of(strategy, **tile | {"early": 1, "eager": 0, "ahead": 0} | timing)
 
 
-def _streaming(key: Key, held: int, threads: int, ahead: int = 0) -> Config:
-    return _rows("streaming", key, _state_lanes(key), 16, held, threads, ahead)
+def _streaming(key: Key, held: int, threads: int, **timing: int) -> Config:
+    return _rows("streaming", key, _state_lanes(key), held, threads, **timing)
+
+
+def _rule_defaults(key: Key) -> tuple[Config, Config]:
+    """For few heads in flight, and for many."""
+    return _streaming(key, 2, 256, eager=1), _streaming(key, 4, 256)
 
 
 def rule_candidates(family: Key, target: Target) -> list[Config]:
     if not target.is_cuda:
         return [_PORTABLE]
-    tiles = ((1, 256), (2, 128), (2, 256), (2, 512), (4, 128), (4, 256), (4, 512), (8, 128), (8, 256), (4, 256, 2))
-    return sorted({_streaming(family, *tile) for tile in tiles})
+    others = [
+        _streaming(family, 1, 256, eager=1),
+        _streaming(family, 2, 256),
+        _streaming(family, 2, 512, ahead=1),
+        _streaming(family, 4, 128, eager=1),
+        _streaming(family, 4, 256, eager=1, early=2),
+        _streaming(family, 4, 256, ahead=1),
+        _streaming(family, 4, 512),
+        _streaming(family, 8, 128),
+        _streaming(family, 8, 256, eager=1),
+    ]
+    return sorted({*_rule_defaults(family), *others})
 
 
 def rule_default(key: Key, target: Target) -> Config:
     if not target.is_cuda:
         return _PORTABLE
+    for_few, for_many = _rule_defaults(key)
     vectors = math.prod(key.size(name) for name in ("batch", "v_heads", "dim_v", "dim_k")) // _state_lanes(key)
-    return _streaming(key, 2 if vectors <= _FEW_VECTORS else 4, 256)
+    return for_few if vectors <= _FEW_VECTORS else for_many
 
 
 def rule_for_views(family: Key, target: Target) -> list[Config]:
-    return [_rows("strided", family, 1, WARP, 4, 256)] if target.is_cuda else []
+    return [_rows("strided", family, 1, 4, 256)] if target.is_cuda else []
 
 
 def _runs(key: Key) -> tuple[int, ...]:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from kernelforge.ops.delta import configs
 from kernelforge.plugin import Dim, Key, Op, Scalar, Tensor
 
+#: What `l2norm` adds to a sum of squares.
+L2NORM_EPS = 1e-6
 _PADDING = " A slot outside the pool is padding: it touches no state, and its row of each output is zero."
 
 

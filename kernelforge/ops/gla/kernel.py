@@ -8,6 +8,7 @@ from kernelforge.frontend.dsl import Expr, PrimFunc, assume_aligned, wide
 from kernelforge.ops.gla import cpu
 from kernelforge.ops.gla.problem import Arguments, Body, Problem, as_function
 from kernelforge.ops.hardware import WARP
+from kernelforge.ops.slots import guess_slot, slot_of
 from kernelforge.ops.vectors import vectors_a_line
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def _streaming(
         slot = T.alloc_var("int64", b)
         if p.in_place:
             # Until the wait, the previous kernel may yet change the slot, which would only waste the prefetch.
-            slot = T.cast(a.slots[b] if has_waited else T.atomic_load(a.slots[b], "relaxed"), "int64")
+            slot = slot_of(a.slots, b) if has_waited else guess_slot(a.slots, b)
         if p.is_live(slot):
             for turn in T.unroll(-(-prefetched_lines // workers)):
                 line = turn * workers + worker
@@ -102,7 +103,7 @@ def _streaming(
                 if thread >= threads - WARP and later < p.batch * p.heads * tiles:
                     prefetch_tile(a, T.cast(later, "int32"), thread % WARP, WARP, has_waited=True)
             if p.in_place:
-                slot = T.cast(a.slots[b], "int64")
+                slot = slot_of(a.slots, b)
 
             if col < p.dim_v and p.is_live(slot):
                 for part in T.serial(passes):

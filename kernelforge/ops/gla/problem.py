@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, size, strided, wide
+from kernelforge.ops.slots import is_in_pool
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Key
@@ -51,7 +52,7 @@ class Problem:
         self.new_state = T.Tensor((self.batch, self.heads, self.dim_k, self.dim_v), self.state_dtype)
 
     def is_live(self, slot: Expr) -> Expr:
-        return T.And(slot >= 0, slot < self.states) if self.in_place else True
+        return is_in_pool(slot, self.states) if self.in_place else True
 
     def output(self, total: Expr, scale: Expr, slot: Expr) -> Expr:
         # The scale comes as float64, since float32 would round a tiny one to the 0 that asks for the default.

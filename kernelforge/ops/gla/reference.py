@@ -1,13 +1,12 @@
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelforge.frontend.loader import known_ops
+from kernelforge.ops.pool_reference import pool_size_at, shuffled_slots, step_in_pool, unpadded
 from kernelforge.plugin import Key
-from kernelforge.plugin.reference import Inputs, Peer, Reference, Workload, compiled_peer, normal
+from kernelforge.plugin.reference import Inputs, Peer, Reference, compiled_peer, normal
 
 
 def gla_decode(
@@ -24,15 +23,8 @@ def gla_decode(
 def gla_decode_inplace(
     q: Tensor, k: Tensor, v: Tensor, gk: Tensor, pool: Tensor, slots: Tensor, *, scale: float | None = None
 ) -> Tensor:
-    if not len(pool) or not len(slots):
-        return torch.zeros_like(v)
-    inside = slots.long().clamp(0, len(pool) - 1)
-    live, state = inside == slots, pool[inside]
-    o, new_state = gla_decode(q, k, v, gk, state, scale=scale)
-    # Selecting the live rows would make the host wait. Instead, padding repeats the write of one live row, if any.
-    rows = torch.arange(len(slots), device=slots.device).where(live, live.byte().argmax())
-    pool[inside[rows]] = new_state.where(live[:, None, None, None], state)[rows]
-    return o.where(live[:, None, None], 0)
+    (o,) = step_in_pool(lambda state: gla_decode(q, k, v, gk, state, scale=scale), pool, slots)
+    return o
 
 
 def _without_padding(q: Tensor, k: Tensor, v: Tensor, gk: Tensor, pool: Tensor, slots: Tensor) -> Tensor:
@@ -49,19 +41,8 @@ def _inputs(key: Key, generator: torch.Generator) -> Inputs:
 
 
 def _pool_inputs(key: Key, generator: torch.Generator, *, padded: bool = True) -> Inputs:
-    """Slots in no order, in a pool with two to spare. Servers pad at the end of a batch."""
-    batch = key.size("batch")
-    *token, pool = _inputs(key.resized(batch=batch + 2), generator)
-    slot_dtype = getattr(torch, dict(key.options).get("slot_dtype", "int32"))
-    slots = torch.randperm(batch + 2, generator=generator, device=generator.device, dtype=slot_dtype)[:batch]
-    if padded and batch > 1:
-        slots[-1] = -1
-    return *(tensor[:batch] for tensor in token), pool, slots
-
-
-def _unpadded(key: Key, generator: torch.Generator) -> Workload:
-    sets = (_pool_inputs(key, generator, padded=False) for _ in itertools.count())
-    return Workload(known_ops()[key.op].bytes_moved(key), sets)
+    *token, pool = _inputs(key.resized(batch=pool_size_at(key)), generator)
+    return *(tensor[: key.size("batch")] for tensor in token), pool, shuffled_slots(key, generator, padded=padded)
 
 
 def flash_linear_attention() -> Callable[..., Any]:
@@ -90,6 +71,6 @@ REFERENCES = {
         peers=(compiled_peer(gla_decode), Peer("flash-linear-attention", "fla", flash_linear_attention)),
     ),
     "gla_decode_inplace": Reference(
-        gla_decode_inplace, _pool_inputs, peers=(compiled_peer(_without_padding),), workloads={"unpadded": _unpadded}
+        gla_decode_inplace, _pool_inputs, peers=(compiled_peer(_without_padding),), workloads=unpadded(_pool_inputs)
     ),
 }
