@@ -69,6 +69,8 @@ class Op:
     configs: Callable[[Key, Target], Sequence[Config]]
     #: The one of those that serves a key until it is tuned. Otherwise the first does.
     default: Callable[[Key, Target], Config] | None = None
+    #: Whether the tuner should try a config at a key. It spares the time of one that is right there, but far too slow.
+    suits: Callable[[Key, Config], bool] = lambda key, config: True
     #: Configs for the views that a tuned kernel cannot take, in the order in which a call tries them.
     view_configs: Callable[[Key, Target], Sequence[Config]] = lambda family, target: ()
     flops: Callable[[Key], int]

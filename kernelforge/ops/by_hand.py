@@ -29,6 +29,16 @@ def far(index: Index) -> Index:
     return tuple(T.cast(part, "int64") for part in index)
 
 
+def gated(gate: Expr, up: Expr) -> Expr:
+    """silu(gate) * up"""
+    return gate / (1 + T.exp(-gate)) * up
+
+
+def quickly_gated(gate: Expr, up: Expr) -> Expr:
+    """`gated` by a GPU's two approximate instructions. Their errors are far below a 16-bit result's rounding."""
+    return gate * T.fast_rcp(1 + T.__exp(-gate)) * up
+
+
 @T.macro
 def warp_multiply_add(dtype: str, a: Buffer, a_at: Expr, b: Buffer, b_at: Expr, sums: Buffer, sums_at: Expr) -> None:
     """mma.sync: add the product of a (16 x 16) and the transpose of b (8 x 16) to the float32 sums (16 x 8).

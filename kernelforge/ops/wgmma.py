@@ -3,14 +3,17 @@
 T.wgmma_gemm would hide the accumulator in a fragment, and TileLang infers wrong layouts for slices of one.
 """
 
+import functools
+from collections.abc import Callable, Sequence
+
 import tilelang.language as T
 from tilelang.layout import make_swizzled_layout
 
 from kernelforge.frontend.dsl import Buffer, Expr
-from kernelforge.ops.by_hand import TYPE_NAMES, VECTOR, span
-from kernelforge.ops.hardware import SLAB
+from kernelforge.ops.by_hand import TYPE_NAMES, span
+from kernelforge.ops.hardware import LINE, SLAB, VECTOR
 
-LINE = 64  # elements in 128 bytes, the width of the swizzle
+WARPGROUP = 128
 _DEPTH = 16  # of one instruction
 _SWIZZLE_128 = 1
 
@@ -25,14 +28,19 @@ def alloc_lines(count: int, dtype: str) -> Buffer:
 class Operand:
     """Stages of a tile that is `size` by `depth`. A line runs along the axis that is contiguous in the tensor.
 
-    A tile that is longer than a line on that axis is a row of panels, one after the other.
+    A tile that is longer than a line on that axis is a row of panels, one after the other. TileLang swizzles every
+    access, unless it is filled `by_hand`, through `swizzled`.
     """
 
-    def __init__(self, dtype: str, stages: int, size: int, depth: int, along_depth: bool, name: str) -> None:
+    def __init__(
+        self, dtype: str, stages: int, size: int, depth: int, along_depth: bool, name: str, *, by_hand: bool = False
+    ) -> None:
         self.dtype, self.size, self.depth, self.along_depth = dtype, size, depth, along_depth
         self.panel_lines = size if along_depth else depth
         self.stage_lines = size * depth // LINE
-        self.lines = alloc_lines(stages * self.stage_lines, dtype)
+        self.vectors = stages * self.stage_lines * LINE // VECTOR
+        count = stages * self.stage_lines
+        self.lines = T.alloc_shared((count, LINE), dtype) if by_hand else alloc_lines(count, dtype)
         self.descriptor = T.alloc_wgmma_desc()
 
     def _line(self, stage: Expr, at: Expr, depth: Expr) -> Expr:
@@ -45,6 +53,10 @@ class Operand:
 
     def box(self, stage: Expr, at: Expr, depth: Expr, elements: int) -> Buffer:
         return self.lines[span(self._line(stage, at, depth), elements // LINE), :]
+
+    def swizzled(self, stage: Expr, at: Expr, vector: Expr) -> Expr:
+        """Where a vector of a row's first line is, counted in vectors."""
+        return (stage * self.stage_lines + at) * (LINE // VECTOR) + (vector ^ at % 8)
 
     @T.inline
     def describe(self) -> None:
@@ -82,15 +94,30 @@ class Operand:
                         self.lines[stage * self.stage_lines + line, column + lane] = held[lane]
 
 
+@T.meta_class
+class Place:
+    """Where a thread is in a ring of stages: the stage, the parity of its turn round the ring, and the stage before."""
+
+    def __init__(self, stages: int, name: str) -> None:
+        self.stages = stages
+        self.stage, self.phase, self.previous = (T.alloc_var("int32", init=0) for _ in range(3))
+
+    @T.inline
+    def advance(self) -> None:
+        self.previous[0] = self.stage[0]
+        self.stage[0] += 1
+        if self.stage[0] == self.stages:
+            self.stage[0] = 0
+            self.phase[0] ^= 1
+
+
 @T.macro
-def multiply_add(a: Operand, b: Operand, stage: Expr, slab: Expr, sums: Buffer, keep: Expr) -> None:
-    """Start adding a stage's product to a warpgroup's `sums`, or without `keep` replacing them."""
-    T.warpgroup_fence_operand(sums)
+def _issue(a: Operand, b: Operand, stage: Expr, slab: Expr, sums: Buffer, keep: Expr, size: int) -> None:
     T.warpgroup_arrive()
     for part in T.unroll(a.depth // _DEPTH):
         T.ptx_wgmma_ss(
             "float32",
-            f"m{SLAB}n{b.size}k{_DEPTH}",
+            f"m{SLAB}n{size}k{_DEPTH}",
             a.along_depth,
             b.along_depth,
             TYPE_NAMES[a.dtype],
@@ -107,4 +134,35 @@ def multiply_add(a: Operand, b: Operand, stage: Expr, slab: Expr, sums: Buffer, 
             1,
         )
     T.warpgroup_commit_batch()
+
+
+@T.macro
+def multiply_add(a: Operand, b: Operand, stage: Expr, slab: Expr, sums: Buffer, keep: Expr) -> None:
+    """Start adding a stage's product to a warpgroup's `sums`, or without `keep` replacing them."""
+    T.warpgroup_fence_operand(sums)
+    _issue(a, b, stage, slab, sums, keep, b.size)
+    T.warpgroup_fence_operand(sums)
+
+
+def _with_least_size(issue: Callable[[int], None], needed: Expr, sizes: Sequence[int]) -> None:
+    """Branches that bisect the sizes. This is no macro, since one that calls itself loses track of its names."""
+    if len(sizes) == 1:
+        issue(sizes[0])
+        return
+    half = len(sizes) // 2
+    with T.If(needed <= sizes[half - 1]):
+        with T.Then():
+            _with_least_size(issue, needed, sizes[:half])
+        with T.Else():
+            _with_least_size(issue, needed, sizes[half:])
+
+
+@T.macro
+def multiply_add_some(
+    a: Operand, b: Operand, stage: Expr, slab: Expr, sums: Buffer, keep: Expr, needed: Expr, multiple: int
+) -> None:
+    """As `multiply_add`, with only the `needed` first rows of b, rounded up to a multiple."""
+    T.warpgroup_fence_operand(sums)
+    sizes = [multiple * (1 + each) for each in range(b.size // multiple)]
+    _with_least_size(functools.partial(_issue, a, b, stage, slab, sums, keep), needed, sizes)
     T.warpgroup_fence_operand(sums)

@@ -97,7 +97,8 @@ def find_points(specs: Iterable[Spec], target: Target) -> list[Point]:
             for bucket in request.buckets():
                 point = points.setdefault(bucket.highest, Point(op, bucket.highest))
                 point.low_ends.add(_rounded_up(op, bucket.lowest))
-                point.allowed.add(allowed)
+                suited = tuple(config for config in allowed if op.suits(point.key, config))
+                point.allowed.add(suited or allowed)
     return sorted(points.values(), key=lambda point: (point.op.signature.family(point.key), point.key))
 
 

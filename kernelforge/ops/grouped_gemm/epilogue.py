@@ -4,10 +4,10 @@ import tilelang.language as T
 from tvm.ir import Op
 
 from kernelforge.frontend.dsl import Buffer, Expr
-from kernelforge.ops.by_hand import VECTOR, far, span
+from kernelforge.ops.by_hand import far, span
 from kernelforge.ops.grouped_gemm.problem import Problem, Tile
-from kernelforge.ops.hardware import WARP
-from kernelforge.ops.wgmma import LINE, alloc_lines
+from kernelforge.ops.hardware import LINE, VECTOR, WARP
+from kernelforge.ops.wgmma import alloc_lines
 
 STRIP = 16  # the rows of an accumulator that one warp holds
 _SQUARES = LINE // STRIP  # in a piece. One stmatrix stores a square of 16 by 16, from four registers of each thread.

@@ -6,14 +6,13 @@ from typing import NamedTuple
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned
-from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, VECTOR, span
+from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, span
 from kernelforge.ops.grouped_gemm.epilogue import Epilogue
 from kernelforge.ops.grouped_gemm.problem import Problem, Tile
 from kernelforge.ops.grouped_gemm.schedule import Tiling, for_each_tile
-from kernelforge.ops.hardware import SLAB, WARP
-from kernelforge.ops.wgmma import Operand, multiply_add
+from kernelforge.ops.hardware import SLAB, VECTOR, WARP
+from kernelforge.ops.wgmma import WARPGROUP, Operand, Place, multiply_add
 
-_WARPGROUP = 128
 # Two multiplying warpgroups need more than an even share of the registers, and take it from the loader's.
 _LOADER_REGISTERS, _WORKER_REGISTERS = 24, 240
 
@@ -36,7 +35,7 @@ class Knobs(NamedTuple):
 
     @property
     def workers(self) -> int:
-        return self.block_m // SLAB * _WARPGROUP
+        return self.block_m // SLAB * WARPGROUP
 
 
 @T.meta_class
@@ -50,25 +49,17 @@ class _Ring:
         self.full = T.alloc_barrier([1] * knobs.stages)
         readers = knobs.workers // WARP * knobs.cluster
         self.empty = (T.alloc_cluster_barrier if knobs.cluster > 1 else T.alloc_barrier)([readers] * knobs.stages)
-        self.stage, self.phase, self.previous = (T.alloc_var("int32", init=0) for _ in range(3))
+        self.place = Place(knobs.stages, name="place")
 
     def _own(self, tile: Tile) -> Tile:
         """This block's part of its cluster's tile."""
         return tile._replace(left=tile.left + T.get_block_binding() % self.knobs.cluster * self.knobs.block_n)
 
     @T.inline
-    def _advance(self) -> None:
-        self.previous[0] = self.stage[0]
-        self.stage[0] += 1
-        if self.stage[0] == self.knobs.stages:
-            self.stage[0] = 0
-            self.phase[0] ^= 1
-
-    @T.inline
     def _release_previous(self) -> None:
         lane = T.get_thread_binding() % WARP
         if lane < self.knobs.cluster:
-            T.mbarrier_arrive(self.empty[self.previous[0]], lane if self.knobs.cluster > 1 else None)
+            T.mbarrier_arrive(self.empty[self.place.previous[0]], lane if self.knobs.cluster > 1 else None)
 
     @T.inline
     def load(self, a: Buffer, b: Buffer, shared_tile: Tile) -> None:
@@ -76,9 +67,9 @@ class _Ring:
         a_high, a_deep = self.a.box_shape(knobs.box_m)
         b_wide, b_deep = self.b.box_shape(knobs.block_n)
         for step in T.serial(p.steps(tile, knobs.block_k)):
-            stage = self.stage[0]
+            stage = self.place.stage[0]
             depth = p.first_depth(tile) + step * knobs.block_k
-            T.mbarrier_wait_parity(self.empty[stage], self.phase[0] ^ 1)
+            T.mbarrier_wait_parity(self.empty[stage], self.place.phase[0] ^ 1)
             for j, k in T.grid(knobs.block_n // b_wide, knobs.block_k // b_deep):
                 T.tma_copy(
                     b[p.in_b(tile.group, span(depth + k * b_deep, b_deep), span(tile.left + j * b_wide, b_wide))],
@@ -100,7 +91,7 @@ class _Ring:
             T.sync_warp()
             if T.get_thread_binding() % WARP == 0:
                 T.mbarrier_arrive(self.full[stage])
-            self._advance()
+            self.place.advance()
 
     @T.inline
     def _drop_neighbours(self, tile: Tile, step: Expr) -> None:
@@ -109,8 +100,8 @@ class _Ring:
         begin = tile.begin - depth
         end = tile.end - depth
         if begin > 0 or end < self.knobs.block_k:
-            self.a.zero_outside(self.stage[0], begin, end, self.knobs.workers)
-            self.b.zero_outside(self.stage[0], begin, end, self.knobs.workers)
+            self.a.zero_outside(self.place.stage[0], begin, end, self.knobs.workers)
+            self.b.zero_outside(self.place.stage[0], begin, end, self.knobs.workers)
             T.fence_proxy_async()
             T.sync_threads(1, self.knobs.workers)
 
@@ -118,21 +109,21 @@ class _Ring:
     def multiply(self, warp: Expr, sums: Buffer, out: Epilogue, c: Buffer, tile: Tile) -> None:
         p, knobs = self.p, self.knobs
         steps = p.steps(tile, knobs.block_k)
-        slab = warp // (_WARPGROUP // WARP)
+        slab = warp // (WARPGROUP // WARP)
         if p.sums_rows or tile.top + slab * SLAB < tile.bottom:
             if steps == 0:
                 for at in T.unroll(sums.shape[0]):
                     sums[at] = 0
             for step in T.serial(steps):
-                T.mbarrier_wait_parity(self.full[self.stage[0]], self.phase[0])
+                T.mbarrier_wait_parity(self.full[self.place.stage[0]], self.place.phase[0])
                 if p.sums_rows:
                     self._drop_neighbours(tile, step)
-                multiply_add(self.a, self.b, self.stage[0], slab, sums, step > 0)
+                multiply_add(self.a, self.b, self.place.stage[0], slab, sums, step > 0)
                 # Release the previous stage, not this one: its WGMMA is still in flight.
                 T.wait_wgmma(1)
                 if step > 0:
                     self._release_previous()
-                self._advance()
+                self.place.advance()
                 # The previous tile goes out while the tensor cores work on this one.
                 out.store_some(c)
             T.wait_wgmma(0)
@@ -144,17 +135,17 @@ class _Ring:
         else:
             # The tile is too short to reach this warpgroup, which only passes the stages on.
             for _ in T.serial(steps):
-                T.mbarrier_wait_parity(self.full[self.stage[0]], self.phase[0])
+                T.mbarrier_wait_parity(self.full[self.place.stage[0]], self.place.phase[0])
                 T.sync_warp()
-                self._advance()
+                self.place.advance()
                 self._release_previous()
 
 
 def build(p: Problem, knobs: Knobs) -> PrimFunc:
     cluster, workers = knobs.cluster, knobs.workers
     tiling = Tiling(p, knobs.block_m, knobs.block_n * cluster)
-    moves_registers = workers > _WARPGROUP
-    threads = workers + (_WARPGROUP if moves_registers else WARP)
+    moves_registers = workers > WARPGROUP
+    threads = workers + (WARPGROUP if moves_registers else WARP)
 
     @T.prim_func
     def grouped_gemm(a: p.a, b: p.b, ends: p.ends, c: p.c, processors: T.int32) -> None:

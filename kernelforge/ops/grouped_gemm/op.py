@@ -1,10 +1,9 @@
 import math
 from collections.abc import Mapping
 
-from kernelforge.ops.hardware import VECTOR_BYTES
+from kernelforge.ops.hardware import VECTOR
 from kernelforge.plugin import Config, Dim, Key, Op, Target, Tensor
 
-VECTOR = VECTOR_BYTES // 2  # in elements
 #: The dimensions of a, b and c.
 LAYOUTS = {
     "nt": (("rows", "k"), ("groups", "n", "k"), ("rows", "n")),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import tilelang.language as T
 
-from kernelforge.frontend.dsl import Expr, strided
+from kernelforge.frontend.dsl import Buffer, Expr, strided
 from kernelforge.ops.by_hand import Index
 
 if TYPE_CHECKING:
@@ -27,29 +27,26 @@ class Tile(NamedTuple):
     end: Expr
 
 
-class Problem:
-    """A family's sizes and tensor parameters. Rows are contiguous, unless `any_strides`."""
+class Tensors(NamedTuple):
+    a: Buffer
+    b: Buffer
+    ends: Buffer
+    c: Buffer
+    #: For each row of the product, the row of `a` to take. Without it they are the same.
+    sources: Buffer | None = None
 
-    def __init__(self, family: "Key", *, any_strides: bool) -> None:
-        layout = dict(family.options).get("layout", "nt")
-        self.dtype = family.dtype
-        self.rows = T.dynamic("rows")
-        self.groups, n, k = (family.size(name) for name in ("groups", "n", "k"))
+
+class Product:
+    """The sizes of a grouped product. In one that `is_gated`, b has 2n rows, and c is silu(a @ gate.T) * (a @ up.T)."""
+
+    def __init__(
+        self, dtype: str, rows: Expr, groups: int, n: int, k: int, *, layout: str = "nt", is_gated: bool = False
+    ) -> None:
+        self.dtype, self.rows, self.groups, self.is_gated = dtype, rows, groups, is_gated
         self.sums_rows, self.transpose_b = (letter == "t" for letter in layout)
         self.height: Expr = n if self.sums_rows else self.rows
         self.width = k if self.sums_rows else n
         self.depth: Expr = self.rows if self.sums_rows else k
-
-        shapes = {
-            "a": self.in_a(self.height, self.depth),
-            "b": self.in_b(self.groups, self.depth, self.width),
-            "c": self.in_c(self.groups, self.height, self.width),
-        }
-        self.a, self.b, self.c = (
-            strided(name, shape, self.dtype, len(shape) if any_strides else len(shape) - 1)
-            for name, shape in shapes.items()
-        )
-        self.ends = strided("ends", (self.groups,), "int32", 1)
 
     def first_depth(self, tile: Tile) -> Expr:
         """Where a tile's first step starts.
@@ -77,3 +74,21 @@ class Problem:
 
     def in_c(self, group: Expr, height: Expr, width: Expr) -> Index:
         return (group, height, width) if self.sums_rows else (height, width)
+
+
+class Problem(Product):
+    """A family's sizes and tensor parameters. Rows are contiguous, unless `any_strides`."""
+
+    def __init__(self, family: "Key", *, any_strides: bool) -> None:
+        groups, n, k = (family.size(name) for name in ("groups", "n", "k"))
+        super().__init__(family.dtype, T.dynamic("rows"), groups, n, k, layout=dict(family.options).get("layout", "nt"))
+        shapes = {
+            "a": self.in_a(self.height, self.depth),
+            "b": self.in_b(self.groups, self.depth, self.width),
+            "c": self.in_c(self.groups, self.height, self.width),
+        }
+        self.a, self.b, self.c = (
+            strided(name, shape, self.dtype, len(shape) if any_strides else len(shape) - 1)
+            for name, shape in shapes.items()
+        )
+        self.ends = strided("ends", (self.groups,), "int32", 1)

@@ -6,10 +6,8 @@ from typing import NamedTuple
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr
-from kernelforge.ops.grouped_gemm.problem import Problem, Tile
+from kernelforge.ops.grouped_gemm.problem import Product, Tile
 from kernelforge.ops.hardware import SLAB, WARP
-
-_BAND = 16  # tiles high
 
 
 class Tiling(NamedTuple):
@@ -18,9 +16,13 @@ class Tiling(NamedTuple):
     So the tiles in flight at one time cover a near square, and share their operands through L2.
     """
 
-    problem: Problem
-    height: int  # in whole slabs
+    problem: Product
+    height: Expr  # in whole slabs
     width: int
+    #: The rows that are multiplied together or not at all.
+    slab: int = SLAB
+    #: How many tiles high a band is.
+    band: int = 16
 
     @property
     def columns(self) -> int:
@@ -35,6 +37,30 @@ class Tiling(NamedTuple):
     def down(self, rows: Expr) -> Expr:
         """How many tiles high a group is."""
         return T.ceildiv(self.problem.height if self.problem.sums_rows else rows, self.height)
+
+
+@T.macro
+def least_height(tiling: Tiling, ends: Buffer, blocks: Expr) -> Expr:
+    """The height at which the tiles are lowest, and still take no more turns of the blocks than at `tiling`'s.
+
+    A last turn that would leave blocks idle so gives them a share. It matters only for few turns, and so few groups.
+    """
+    p = tiling.problem
+    if p.groups > WARP:
+        return tiling.height
+    lane = T.get_thread_binding() % WARP
+    end = T.alloc_var("int32", T.min(T.max(ends[T.cast(T.min(lane, p.groups - 1), "int64")], 0), p.rows))
+    before = T.shfl_up(end, 1)
+    rows = T.alloc_var("int32", T.max(end - T.Select(lane == 0, 0, before), 0))
+    tiles = T.alloc_var("int32", T.warp_reduce_sum(tiling.down(rows)) * tiling.columns)
+    room = T.alloc_var("int32", T.ceildiv(tiles, blocks) * blocks)
+    height = T.alloc_var("int32", tiling.height)
+    for less in T.unroll(1, tiling.height // tiling.slab // 4 + 1):
+        lower = tiling._replace(height=tiling.height - less * tiling.slab)
+        tiles = T.warp_reduce_sum(lower.down(rows)) * tiling.columns
+        if tiles <= room:
+            height = lower.height
+    return height
 
 
 @T.macro
@@ -82,20 +108,20 @@ def for_each_tile(tiling: Tiling, ends: Buffer, first: Expr, stride: Expr, body:
             its_end = T.shfl_sync(end, owner)
             place = index - T.shfl_sync(tiles_upto - tiles, owner)
             down = tiling.down(its_end - its_start)
-            row = T.truncdiv(place, _BAND * tiling.columns) * _BAND
+            row = T.truncdiv(place, tiling.band * tiling.columns) * tiling.band
             place -= row * tiling.columns
-            column = T.truncdiv(place, T.min(_BAND, down - row))
-            row += place - column * T.min(_BAND, down - row)
+            column = T.truncdiv(place, T.min(tiling.band, down - row))
+            row += place - column * T.min(tiling.band, down - row)
             if p.sums_rows:
                 top = row * tiling.height
                 bottom = T.min(top + tiling.height, p.height)
                 body(Tile(chunk * WARP + owner, top, bottom, column * tiling.width, its_start, its_end))
             else:
                 # Tiles share the group's slabs out evenly, so that blocks have like amounts of work.
-                slabs = T.ceildiv(its_end - its_start, SLAB)
+                slabs = T.ceildiv(its_end - its_start, tiling.slab)
                 each = T.truncdiv(slabs, down)
-                top = its_start + (row * each + T.min(row, slabs - each * down)) * SLAB
-                bottom = T.min(top + (each + T.Select(row < slabs - each * down, 1, 0)) * SLAB, its_end)
+                top = its_start + (row * each + T.min(row, slabs - each * down)) * tiling.slab
+                bottom = T.min(top + (each + T.Select(row < slabs - each * down, 1, 0)) * tiling.slab, its_end)
                 body(Tile(chunk * WARP + owner, top, bottom, column * tiling.width, 0, p.depth))
             index += stride
         index -= total

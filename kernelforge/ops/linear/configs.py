@@ -6,17 +6,15 @@ on another, the call takes up to half as long again. So a config has either as m
 
 import math
 
-from kernelforge.ops.hardware import HALF_OF_SHARED_BYTES, SLAB, VECTOR_BYTES
+from kernelforge.ops.hardware import HALF_OF_SHARED_BYTES, LINE, SLAB, VECTOR
 from kernelforge.plugin import Config, Key, Target
 
-VECTOR = VECTOR_BYTES // 2  # in elements
 #: Tiles are cut for an H100's count. Any other gives the same results.
 _PROCESSORS = 132
 #: Clusters of four cannot use them all.
 _PROCESSORS_IN_FOURS = 112
 #: The elements of the weight that a call prefetches: about what memory delivers between two kernels.
 _WARM = 4 << 20
-_LINE = 64  # elements in 128 bytes
 _WIDEST_TILE = 128
 _MOST_STAGES = 32
 #: The least k that is worth splitting.
@@ -37,7 +35,7 @@ def _up_to_multiple(value: float, of: int) -> int:
 
 
 def _warm(rows_at_once: int, depth: int, total: int = _WARM) -> int:
-    return _up_to_multiple(min(total / rows_at_once, depth), _LINE)
+    return _up_to_multiple(min(total / rows_at_once, depth), LINE)
 
 
 def _direct(key: Key, block_m: int, width: int, warps: int, resident: int, warm: int = _WARM) -> Config:
@@ -64,9 +62,9 @@ def _staged(key: Key, block_m: int, splits: int, resident: int, *, deep: bool = 
     waves = math.ceil(_weight_rows(key) / (min(_WIDEST_TILE, 2 * _WIDEST_TILE // resident) * places))
     block_n = _up_to_multiple(key.size("n") / (places * waves), 8)
     width, room = parts_of(key) * block_n, 2 * HALF_OF_SHARED_BYTES // resident - 4096
-    block_k = 2 * _LINE if 4 * (width + block_m) * 4 * _LINE <= room else _LINE
+    block_k = 2 * LINE if 4 * (width + block_m) * 4 * LINE <= room else LINE
     stage_bytes = 2 * (width + block_m) * block_k
-    spare_bytes = 2 * _up_to_multiple((SLAB - block_m) * _LINE, block_m * block_k)
+    spare_bytes = 2 * _up_to_multiple((SLAB - block_m) * LINE, block_m * block_k)
     stages = (room - spare_bytes) // stage_bytes
     if resident == 1 and not deep:
         stages = min(max((HALF_OF_SHARED_BYTES - spare_bytes) // stage_bytes + 1, 4), stages)
@@ -100,7 +98,7 @@ def _choices(key: Key, target: Target, rows: int) -> list[Config]:
         direct = [*wide, narrow] if _weight_rows(key) > 12 * _PROCESSORS else [narrow, *wide]
     else:
         # With a short k, 16 warps take it all in one turn.
-        is_short = key.size("k") <= 16 * _LINE
+        is_short = key.size("k") <= 16 * LINE
         direct = [_direct(key, 8, 16, 8, 2) if block_m == 8 and not is_short else _direct(key, 16, 16, 16, 1)]
     if target.name != "sm_90a" or key.size("k") % VECTOR:
         return direct

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, size, strided, wide
+from kernelforge.ops.by_hand import gated
+from kernelforge.ops.hardware import LINE
 from kernelforge.ops.linear.configs import parts_of
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel
-
-_LINE = 64  # elements that one prefetch fetches
 
 
 class Problem:
@@ -40,12 +40,12 @@ class Problem:
     @T.inline
     def prefetch(self, weight: Buffer, left: Expr, block_n: int, first: Expr, depth: int, threads: int) -> None:
         """Warm L2 with `depth` elements of each of a block's rows, while the previous kernel is still at work."""
-        lines = -(-depth // _LINE)
+        lines = -(-depth // LINE)
         for turn in T.serial(-(-self.parts * block_n * lines // threads)):
             at = turn * threads + T.get_thread_binding()
-            if at < self.parts * block_n * lines and first + at % lines * _LINE < self.k:
+            if at < self.parts * block_n * lines and first + at % lines * LINE < self.k:
                 row = self.weight_row(left, block_n, at // lines)
-                T.prefetch_l2(weight[row, T.cast(first + at % lines * _LINE, "int64")])
+                T.prefetch_l2(weight[row, T.cast(first + at % lines * LINE, "int64")])
 
     @T.inline
     def prefetch_bias(self, bias: Buffer | None, left: Expr, block_n: int) -> None:
@@ -57,8 +57,7 @@ class Problem:
     def result(self, sums: Sequence[Expr], bias: Buffer | None, column: Expr) -> Expr:
         """`sums` has the product with each part of the weight."""
         if bias is None:
-            gate, up = sums
-            return T.cast(gate / (1 + T.exp(-gate)) * up, self.dtype)
+            return T.cast(gated(*sums), self.dtype)
         with_bias = sums[0] + wide(bias[T.cast(column, "int64")])
         return T.cast(T.if_then_else(self.bias_size > 0, with_bias, sums[0]), self.dtype)
 

@@ -11,13 +11,12 @@ import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned
 from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, far, span
-from kernelforge.ops.hardware import SLAB, WARP
+from kernelforge.ops.hardware import LINE, SLAB, WARP
 from kernelforge.ops.linear.problem import Problem
 from kernelforge.ops.vectors import as_vectors, vector_offset
-from kernelforge.ops.wgmma import LINE, Operand, multiply_add
+from kernelforge.ops.wgmma import WARPGROUP, Operand, multiply_add
 
-_WORKERS = 128
-_THREADS = _WORKERS + WARP
+_THREADS = WARPGROUP + WARP
 #: Between the rows of the sums, so that they start in different banks.
 _PADDING = 8
 
@@ -70,7 +69,7 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
             left = column_block * block_n
             rows = Operand(p.dtype, stages + spare_stages, block_m, block_k, True, name="rows")
             weights = Operand(p.dtype, stages, width, block_k, True, name="weights")
-            full, empty = T.alloc_barrier([1] * stages), T.alloc_barrier([_WORKERS // WARP] * stages)
+            full, empty = T.alloc_barrier([1] * stages), T.alloc_barrier([WARPGROUP // WARP] * stages)
             sums = T.alloc_local((width // 2,), "float32")
             ours = T.alloc_shared((block_m, width + _PADDING), "float32")
             if splits > 1:
@@ -85,7 +84,7 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
                 p.prefetch(weight, T.cast(left, "int64"), block_n, split * steps * block_k, warm, _THREADS)
             T.pdl_sync()
             p.prefetch_bias(bias, T.cast(left, "int64"), block_n)
-            if warp == _WORKERS // WARP:
+            if warp == WARPGROUP // WARP:
                 for step in T.serial(steps):
                     stage = step % stages
                     T.mbarrier_wait_parity(empty[stage], (step // stages + 1) % 2)

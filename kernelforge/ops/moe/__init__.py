@@ -1,0 +1,1 @@
+"""The experts of a mixture, from unsorted tokens to their weighted sum."""

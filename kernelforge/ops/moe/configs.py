@@ -1,0 +1,100 @@
+"""The configs of a family, and the one that serves a key until it is tuned."""
+
+import math
+
+from kernelforge.ops.hardware import LINE, VECTOR
+from kernelforge.plugin import Config, Key, Target
+
+#: `direct` holds the ids of its tokens in registers.
+_MOST_DIRECT_PAIRS = 128
+#: Above this many times its `block_m` tokens, `direct` is far slower than a sort.
+_MOST_DIRECT_TURNS = 4
+
+
+def _is_in_vectors(key: Key) -> bool:
+    return key.size("hidden") % VECTOR == 0 and key.size("inner") % VECTOR == 0
+
+
+def _direct(key: Key, block_m: int) -> Config:
+    hidden, inner, top_k = map(key.size, ("hidden", "inner", "top_k"))
+    slices = 8 if block_m == 1 else 2
+    step_k = slices * 4 * VECTOR
+    up_warps = min(8, math.ceil(hidden / step_k))
+    ways = math.ceil(top_k / math.ceil(top_k / 16))
+    down_warps = max(min(8 // ways, inner // (2 * step_k)), 1)
+    return Config.of(
+        "direct",
+        block_m=block_m,
+        slices=slices,
+        up_n=2 if block_m == 1 else 8,
+        down_n=4 if block_m == 1 else 8,
+        up_warps=up_warps,
+        down_warps=down_warps,
+        up_steps=min(2, math.ceil(hidden / (up_warps * step_k))),
+        down_steps=min(2, math.ceil(inner / (down_warps * step_k))),
+        up_resident=3,
+        down_resident=2,
+        ways=ways,
+        warm=min(inner, 8 * LINE),
+    )
+
+
+def _fitted(block_m: int, block_n: int, block_k: int, stages: int, **others: int) -> Config:
+    knobs = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "stages": stages, "slab": 16, "box_m": 16}
+    return Config.of("fitted", **knobs | others)
+
+
+def _tiled(strategy: str, lanes: int) -> Config:
+    """It fits the 99 KB of shared memory that the smallest GPUs have."""
+    if lanes == 1:
+        return Config.of(strategy, block_m=64, block_n=64, block_k=32, stages=3, threads=128, resident=2, lanes=1)
+    return Config.of(strategy, block_m=64, block_n=128, block_k=64, stages=3, threads=128, resident=2, lanes=lanes)
+
+
+def _for_few(key: Key) -> list[Config]:
+    if not _is_in_vectors(key):
+        return []
+    return [_direct(key, block_m) for block_m in (1, 4, 8) if block_m * key.size("top_k") <= _MOST_DIRECT_PAIRS]
+
+
+def _for_many(key: Key, target: Target) -> list[Config]:
+    """Those for fewer rows first."""
+    if not _is_in_vectors(key):
+        return [_tiled("tiled", 1)]
+    if target.name != "sm_90a":
+        return [_tiled("tiled", VECTOR)]
+    return [
+        _fitted(32, 64, 256, 4, evict_b=1),
+        _fitted(128, 128, 128, 3),
+        _fitted(256, 128, 64, 4, box_m=32),
+        _tiled("tiled", VECTOR),
+    ]
+
+
+def _block_m(config: Config) -> int:
+    return dict(config.knobs)["block_m"]
+
+
+def candidates(family: Key, target: Target) -> list[Config]:
+    if not target.is_cuda:
+        return [Config.of("portable")]
+    return [] if family.dtype == "float32" else [*_for_few(family), *_for_many(family, target)]
+
+
+def default(key: Key, target: Target) -> Config:
+    if not target.is_cuda:
+        return Config.of("portable")
+    tokens, many = key.size("tokens"), _for_many(key, target)
+    if few := [config for config in _for_few(key) if tokens <= _block_m(config)]:
+        return few[0]
+    rows_each = tokens * key.size("top_k") / key.size("experts")
+    tall_enough = [config for config in many if config.strategy == "fitted" and 1.5 * rows_each <= _block_m(config)]
+    return tall_enough[0] if tall_enough else max(many, key=_block_m)
+
+
+def suits(key: Key, config: Config) -> bool:
+    return config.strategy != "direct" or key.size("tokens") <= _MOST_DIRECT_TURNS * _block_m(config)
+
+
+def for_views(family: Key, target: Target) -> list[Config]:
+    return [_tiled("strided", 1)] if target.is_cuda else []
