@@ -55,8 +55,9 @@ def run_reference(
     keywords |= {"out": outputs[0]} if writes_out else {}
     for name in signature.out_may_be:
         # Unlike a kernel, torch refuses an alias that differs in the stride of an axis of size 1.
-        if keywords[name] is not outputs[0] and keywords[name].data_ptr() == outputs[0].data_ptr():
-            keywords[name] = keywords[name].clone()
+        given = keywords[name]
+        if given is not None and given is not outputs[0] and given.data_ptr() == outputs[0].data_ptr():
+            keywords[name] = given.clone()
     positional = [keywords.pop(name) for name in signature.positional]
     with torch.autocast(arguments[signature.inputs[0]].device.type, enabled=False):
         results = reference.compute(*positional, **keywords)
