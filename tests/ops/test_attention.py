@@ -7,6 +7,7 @@ import torch
 from kernelforge import ArgumentError
 from kernelforge.keys import Key
 from kernelforge.ops.attention.reference import inputs_of, paged_attention
+from kernelforge.tuner.check import compare
 from tests.helpers import assert_right, cli, key_of, write_spec
 from tests.ops.rig import Rig
 
@@ -19,6 +20,8 @@ FAMILIES = [
     ("float16", 16, 1, 256, 17),
     ("bfloat16", 3, 3, 256, 256),
     ("float16", 18, 1, 20, 5),
+    # Qwen3-Next. vLLM makes a page as large as the state of one of its other layers.
+    ("bfloat16", 16, 2, 256, 544),
 ]
 LENGTHS = {
     "edges": [0, 1, 15, 16, 17, 31, 32, 33, 0, 47, 48, 49, 255, 256, 257, 0],
@@ -49,9 +52,43 @@ def poison_the_rest(inputs, window=0):
     keys[~is_used] = values[~is_used] = torch.nan
 
 
+def with_infinities(key, device):
+    """Each sequence's columns 1 to 5 get: infinity, its negative, both, NaN, and infinity for every token."""
+    inputs = inputs_with(key, [1, 2, 16, 41, 600], device)
+    _, keys, values, table, lengths = inputs
+    page_size, chance = keys.shape[1], random.Random(0)
+    for row, length in zip(table, lengths.tolist(), strict=True):
+        for column, value in [(1, math.inf), (2, -math.inf), (3, math.inf), (3, -math.inf), (4, math.nan)]:
+            page, offset = divmod(chance.randrange(length), page_size)
+            values[row[page], offset, :, column] = value
+    values[..., 5] = values[table[-1, 0], 0, :, -1] = math.inf
+    poison_the_rest(inputs)
+    return inputs
+
+
+def assert_infinities_are_right(o, inputs, scale):
+    wanted = paged_attention(*(each.double() for each in inputs[:3]), *inputs[3:], scale=scale)
+    is_finite = wanted.isfinite()
+    assert wanted[..., [1, 2, 5]].isinf().all()
+    torch.testing.assert_close(o[~is_finite].double(), wanted[~is_finite], equal_nan=True)
+    assert compare("o", o[is_finite], wanted[is_finite]) <= 1
+
+
+def scales_for_infinities(key):
+    """With 0, a weight is exact in 16 bits. With the last, many are below float16's range."""
+    return 0.0, None, 3 * key.size("head_size") ** -0.5
+
+
+def test_an_infinite_value_stays_that_infinity(kernels, device):
+    key = key_of(OP)
+    inputs = with_infinities(key, device)
+    for scale in scales_for_infinities(key):
+        assert_infinities_are_right(kernels.paged_attention(*inputs, scale=scale), inputs, scale)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES, ids=str)
-def test_every_config_is_right_for_any_mix_of_lengths(family, device, target, cache):
+def test_every_config_is_right_for_any_mix_of_lengths_and_for_infinite_values(family, device, target, cache):
     rig = Rig(cache, target, [key_at(family, 1)])
     for lengths in LENGTHS.values():
         if device == "cpu":
@@ -62,6 +99,11 @@ def test_every_config_is_right_for_any_mix_of_lengths(family, device, target, ca
             poison_the_rest(inputs, window)
             for o in rig.results(key, inputs, window=window):
                 assert_right(OP, o, inputs, window=window)
+    key = key_at(family, 5)
+    inputs = with_infinities(key, device)
+    for scale in scales_for_infinities(key):
+        for o in rig.results(key, inputs, scale=scale):
+            assert_infinities_are_right(o, inputs, scale)
 
 
 def test_the_reference_is_torchs_attention():

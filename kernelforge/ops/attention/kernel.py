@@ -12,12 +12,11 @@ from kernelforge.ops.attention.problem import Problem
 from kernelforge.ops.attention.schedule import MOST_TOKENS, Schedule, tiles_a_page
 from kernelforge.ops.attention.warp import HEADS_A_WARP, Attention
 from kernelforge.ops.by_hand import BY_HAND, far
-from kernelforge.ops.hardware import WARP
+from kernelforge.ops.hardware import LINE, WARP
 
 if TYPE_CHECKING:
     from kernelforge.plugin import Kernel
 
-_LINE = 64  # elements that one prefetch fetches
 #: Guessing the schedule takes a trip to L2 for every 32 sequences, and larger batches have little to gain.
 _MOST_GUESSED = 64
 
@@ -46,11 +45,11 @@ def _prefetch(p: Problem, keys: Buffer, values: Buffer, guess: Schedule, kv_head
         is_attended = T.shfl_sync(own_rows[0], step) >> lane % TILE & 1
         if is_attended != 0:
             token = page, guess.place_of(guess.next_tile + step)[1] + lane % TILE, kv_head
-            for line in T.unroll(-(-p.head_size // _LINE)):
+            for line in T.unroll(-(-p.head_size // LINE)):
                 if lane < TILE:
-                    T.prefetch_l2(keys[far((*token, line * _LINE))])
+                    T.prefetch_l2(keys[far((*token, line * LINE))])
                 else:
-                    T.prefetch_l2(values[far((*token, line * _LINE))])
+                    T.prefetch_l2(values[far((*token, line * LINE))])
 
 
 def build(kernel: "Kernel") -> PrimFunc:

@@ -1,11 +1,10 @@
 import math
 from collections.abc import Mapping
 
-from kernelforge.ops.hardware import HALF_OF_SHARED_BYTES, VECTOR_BYTES
+from kernelforge.ops.hardware import HALF_OF_SHARED_BYTES, VECTOR
 from kernelforge.plugin import Config, Dim, Key, Op, Scalar, Target, Tensor
 from kernelforge.signature import ITEM_BYTES
 
-VECTOR = VECTOR_BYTES // 2  # in elements
 #: The most that a warp's registers hold.
 LARGEST_HEAD = 256
 #: No key holds the lengths, so counts of bytes and operations are for sequences of this many tokens.

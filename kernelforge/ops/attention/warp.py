@@ -1,6 +1,7 @@
 """One warp's attention over a run of tiles, for up to 16 query heads of one key head. It waits for no other warp."""
 
 import math
+import operator
 
 import tilelang.language as T
 
@@ -8,9 +9,9 @@ from kernelforge.frontend.dsl import Buffer, Expr, wide
 from kernelforge.ops.attention.op import TILE
 from kernelforge.ops.attention.problem import LOWEST, Problem
 from kernelforge.ops.attention.schedule import Schedule
-from kernelforge.ops.by_hand import VECTOR, far, warp_multiply_add
-from kernelforge.ops.hardware import WARP
-from kernelforge.ops.vectors import as_vectors, vector_offset
+from kernelforge.ops.by_hand import far, warp_multiply_add
+from kernelforge.ops.hardware import VECTOR, WARP
+from kernelforge.ops.vectors import as_tree, as_vectors, vector_offset
 
 #: The rows of mma.sync.
 HEADS_A_WARP = 16
@@ -158,6 +159,40 @@ class Attention:
         first = eight * 4 + half * 2 + at
         return self._products[first] + self._products[first + 2] if self._halves == 1 else self._products[first]
 
+    def _has_spoilt_sum(self, half: int) -> Expr:
+        """Whether a sum may be NaN though its weights are not."""
+        sums = as_tree(operator.add, lambda own: self._sums[half, own // 2, own % 2], self._size // 4)
+        return T.And(T.isnan(sums), T.Not(T.isnan(self._total[half])))
+
+    @T.inline
+    def _mend_infinities(self, values: Buffer, work: Schedule, run: Expr) -> None:
+        """A part of a weight can be 0 or negative, which turns an infinite value into NaN. So find those values again.
+
+        This is slow, but it runs only once a sum is NaN, and it spares the loop over tiles any test.
+        """
+        page, rows = T.alloc_local((1,), "int32"), T.alloc_local((1,), "int32")
+        offset = T.alloc_var("int32")
+        value = T.alloc_var("float32")
+        # A bit for each of this lane's columns that has met infinity, or its negative. NaN counts as both.
+        positive = T.alloc_var("uint64", 0)
+        negative = T.alloc_var("uint64", 0)
+        for step in T.unroll(run, unroll_factor=1):
+            work.look_up(page, rows, step)
+            offset = work.place_of(work.next_tile + step)[1]
+            for row in T.unroll(TILE, unroll_factor=1):
+                if rows[0] >> row & 1 != 0:
+                    for own in T.unroll(self._size // 4, unroll_factor=1):
+                        column = own // 2 * 8 + self._lane % 4 * 2 + own % 2
+                        if column < self._p.head_size:
+                            value = wide(values[far((page[0], offset + row, self.kv_head, column))])
+                            positive |= T.cast(T.Or(T.isnan(value), value > -LOWEST), "uint64") << own
+                            negative |= T.cast(T.Or(T.isnan(value), value < LOWEST), "uint64") << own
+        for own in T.unroll(self._size // 4):
+            if (positive ^ negative) >> own & 1 != 0:
+                for half in T.unroll(self._halves):
+                    infinity = T.infinity("float32")
+                    self._sums[half, own // 2, own % 2] = T.Select(positive >> own & 1 != 0, infinity, -infinity)
+
     @T.inline
     def attend(self, query: Buffer, keys: Buffer, values: Buffer, work: Schedule, scale: Expr, lead: int) -> None:
         """Over the schedule's run. With a `lead`, the next kernel may start that many tiles before the share ends."""
@@ -193,6 +228,9 @@ class Attention:
         for half in T.unroll(self._halves):
             self._total[half] += T.shfl_xor(self._total[half], 1)
             self._total[half] += T.shfl_xor(self._total[half], 2)
+        if as_tree(T.Or, self._has_spoilt_sum, self._halves):
+            self._mend_infinities(values, work, run)
+        T.sync_warp()
 
     @T.inline
     def store_result(self, o: Buffer, sequence: Expr) -> None:
