@@ -15,7 +15,7 @@ both = pytest.mark.parametrize("op", NORMS)
 
 @pytest.fixture(scope="module")
 def kernels(cache_for, target):
-    return kernelforge.load(cache_for(target, *NORMS))
+    return kernelforge.load(cache_for(target, *NORMS, "gated_rms_norm"))
 
 
 def key_at(op, rows=6, cols=1024, dtype="bfloat16"):
@@ -88,7 +88,29 @@ def test_a_row_of_zeros_gives_zeros_and_a_nan_spoils_only_its_own_row(kernels, d
     assert_right(op, [each[others] for each in got], [*(each[others] for each in before), weight])
 
 
-@both
+@pytest.mark.parametrize("eps", [1e-6, 0.5])
+def test_the_gated_norm_is_torchs_norm_times_the_silu_of_the_gate(kernels, device, eps):
+    x, gate, weight = inputs_at(key_at("gated_rms_norm", cols=128, dtype="float32"), device)
+    gate[0, :2] = gate.new_tensor([-1e4, 0])
+    wanted = functional.rms_norm(x.double(), [128], weight.double(), eps) * gate.double() * gate.double().sigmoid()
+    assert compare("y", kernels.gated_rms_norm(x, gate, weight, eps=eps), wanted) <= 1
+
+
+def test_the_gate_may_be_a_slice_of_each_head_of_a_projection(kernels, device):
+    """In Qwen3-Next, each key head's part of the projection ends with the gates of its two value heads."""
+    key = key_at("gated_rms_norm", rows=96, cols=128)
+    x, gate, weight = inputs_at(key, device)
+    projection = x.new_full((3, 16, 6, 128), torch.nan)
+    assert_serves(kernels, key, [x.view(3, 16, 2, 128), projection[:, :, 4:].copy_(gate.view(3, 16, 2, 128)), weight])
+
+
+def test_the_gated_norms_out_may_be_x_where_a_row_is_read_twice(kernels, device):
+    key = key_at("gated_rms_norm", rows=3, cols=33000, dtype="float16")
+    inputs = inputs_at(key, device)
+    assert_serves(kernels, key, inputs, out=inputs[0])
+
+
+@pytest.mark.parametrize("op", [*NORMS, "gated_rms_norm"])
 def test_the_default_is_one_of_a_few_configs_at_any_shape(op):
     declared, target = known_ops()[op], TARGETS["sm_90a"]
     for cols in (1, 7, 64, 128, 576, 1234, 4096, 5120, 16384, 2**20 + 1):

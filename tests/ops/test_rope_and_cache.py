@@ -4,10 +4,16 @@ from torch.nn import functional
 
 import kernelforge
 from kernelforge import ArgumentError
+from kernelforge.compiler.build import Builder
 from kernelforge.frontend.loader import known_ops
+from kernelforge.keys import Key
+from kernelforge.store.cache import Cache
+from kernelforge.targets import TARGETS
 from kernelforge.tuner.check import compare
+from kernelforge.tuner.pinned import build_trials
 from kernelforge.tuner.timing import Stopwatch, find_workload
 from tests.helpers import assert_right, assert_serves, call, copies_of, inputs_at, keywords_at, specs_of
+from tests.ops.rig import every_kernel
 
 OP = known_ops()["rope_and_cache"]
 KEYS = {request.variant.dtype: request.variant.highest for spec in specs_of([OP.name]) for request in spec.requests}
@@ -28,8 +34,9 @@ def serve(kernels, key, named, **more):
     return assert_serves(kernels, key, list(named.values()), **more)
 
 
+@pytest.mark.parametrize("offset", [0.0, 1.0])
 @both_kinds
-def test_it_is_a_norm_then_a_rotation_then_a_store(kernels, device, key):
+def test_it_is_a_norm_then_a_rotation_then_a_store(kernels, device, key, offset):
     """Against plain loops and complex numbers, which share nothing with the reference."""
     t, head_size, half = named_inputs(key, device), key.size("head_size"), key.size("rotary_dim") // 2
     is_neox = keywords_at(key)["is_neox"]
@@ -39,7 +46,8 @@ def test_it_is_a_norm_then_a_rotation_then_a_store(kernels, device, key):
     turns = torch.complex(*t["table"].double()[t["positions"], None].chunk(2, -1))
     wanted = {name: t[name].double() for name in ("key_cache", "value_cache")}
     for name, norm in (("query", "q_norm"), ("key", "k_norm")):
-        heads = functional.rms_norm(t[name].double().unflatten(1, (-1, head_size)), [head_size], t[norm].double(), 0.5)
+        weight = t[norm].double() + offset
+        heads = functional.rms_norm(t[name].double().unflatten(1, (-1, head_size)), [head_size], weight, 0.5)
         pairs = torch.complex(heads[..., firsts], heads[..., seconds]) * turns
         heads[..., firsts], heads[..., seconds] = pairs.real, pairs.imag
         wanted[name] = heads.flatten(1)
@@ -48,7 +56,7 @@ def test_it_is_a_norm_then_a_rotation_then_a_store(kernels, device, key):
             place = divmod(slot, key.size("page_size"))
             wanted["key_cache"][place] = wanted["key"][token].view(-1, head_size)
             wanted["value_cache"][place] = t["value"][token].view(-1, head_size)
-    kernels.rope_and_cache(**t, eps=0.5, is_neox=is_neox)
+    kernels.rope_and_cache(**t, eps=0.5, offset=offset, is_neox=is_neox)
     assert all(compare(name, t[name], each) <= 1 for name, each in wanted.items())
 
 
@@ -110,6 +118,23 @@ def test_tokens_may_be_two_axes_that_do_not_merge_and_heads_an_axis_of_their_own
     for name in ("positions", "query", "key", "value", "slots"):
         t[name] = t[name].unflatten(0, (3, 4))[:, :3]
     serve(kernels, key, t | {name: t[name].unflatten(-1, (-1, 128)) for name in ("key", "value")})
+
+
+@pytest.mark.slow
+def test_every_config_takes_a_query_with_a_gate_after_each_head(device, target, cache):
+    """As Qwen3-Next has it, with the page size that vLLM gives that model."""
+    sizes = {"tokens": 37, "q_heads": 16, "kv_heads": 2, "head_size": 256, "page_size": 544, "rotary_dim": 64}
+    key = Key(OP.name, "bfloat16", (), tuple(sizes.items()))
+    trials = build_trials(Builder(Cache(cache)), TARGETS[target], {OP: every_kernel(key, target)})[OP]
+    for kernel in every_kernel(key, target):
+        t = named_inputs(key, device)
+        gated = t["query"].unflatten(1, (16, 256)).repeat(1, 1, 2).flatten(1)
+        heads = torch.cat([gated, t["key"], t["value"]], 1).split([16 * 512, 512, 512], 1)
+        (t["query"], gate), t["key"], t["value"] = heads[0].unflatten(1, (16, 512)).chunk(2, -1), *heads[1:]
+        before = copies_of(t.values())
+        trials.launcher(kernel, scalars={"offset": 1.0})(list(t.values()), [])
+        assert_right(OP.name, [t[name] for name in OP.mutates], before, offset=1.0)
+        assert torch.equal(gate, before[1])
 
 
 def test_flat_heads_must_fit_the_head_size_of_the_caches(kernels, device):
