@@ -4,6 +4,9 @@ Usage: python -m benchmarks.vllm_step --cache CACHE [--json FILE] [--logs FOLDER
 
 The cache must hold the built-in specs of the models. Engines start side by side, as many as fit in the GPU's memory,
 and then take turns. Each figure is the median over the rounds.
+
+Dummy weights are the same in every layer. To let more engines fit, a mixture's layers take turns with a few copies of
+their experts, which changes no value. Far more is read between two turns of a copy than the L2 cache holds.
 """
 
 import argparse
@@ -17,7 +20,7 @@ from typing import Any
 
 from benchmarks.common import scratch
 from benchmarks.vllm_engines import Engine, EngineFailure
-from benchmarks.vllm_timer import CONTEXT, NEW_TOKENS
+from benchmarks.vllm_timer import CONTEXT, EXPERT_COPIES, NEW_TOKENS
 
 _LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -36,6 +39,7 @@ _LLAMA = {
     "rope_theta": 500000.0,
     "tie_word_embeddings": False,
 }
+_QWEN3 = {**_LLAMA, "vocab_size": 151936, "max_position_embeddings": 40960, "rms_norm_eps": 1e-6, "rope_theta": 1e6}
 MODELS: dict[str, dict[str, Any]] = {
     "llama-3-8b": _LLAMA,
     "llama-3.2-1b": {
@@ -55,15 +59,49 @@ MODELS: dict[str, dict[str, Any]] = {
         },
     },
     "qwen3-8b": {
-        **_LLAMA,
+        **_QWEN3,
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
         "intermediate_size": 12288,
         "num_hidden_layers": 36,
-        "vocab_size": 151936,
-        "max_position_embeddings": 40960,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1000000.0,
+    },
+    # These two have 48 layers when whole.
+    "qwen3-30b-a3b": {
+        **_QWEN3,
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+    "qwen3-next": {
+        **_QWEN3,
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        "hidden_size": 2048,
+        "intermediate_size": 5120,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 1e7,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 3,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "norm_topk_prob": True,
     },
 }
 SIDES = ("stock", "plugin")
@@ -72,22 +110,28 @@ _OTHER_BYTES = 2.5e9
 
 
 def _cache_bytes(config: dict[str, Any], batch: int) -> int:
+    """At this context, a DeltaNet's states take less room than attention's keys and values would."""
     token: int = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
     return token * (batch + 1) * (CONTEXT + NEW_TOKENS + 32)
 
 
-def _engine_bytes(config: dict[str, Any], batch: int) -> float:
-    heads = 2 * (config["num_attention_heads"] + config["num_key_value_heads"]) * config["head_dim"]
-    rows = config["num_hidden_layers"] * (heads + 3 * config["intermediate_size"])
+def _engine_bytes(config: dict[str, Any], batch: int, expert_copies: int) -> float:
+    layers = config["num_hidden_layers"]
+    rows = layers * 2 * (config["num_attention_heads"] + config["num_key_value_heads"]) * config["head_dim"]
+    if "num_experts" in config:
+        rows += min(layers, expert_copies) * 3 * config["num_experts"] * config["moe_intermediate_size"]
+    else:
+        rows += layers * 3 * config["intermediate_size"]
     rows += config["vocab_size"] * (1 if config["tie_word_embeddings"] else 2)
     return float(2 * rows * config["hidden_size"] + _cache_bytes(config, batch) + _OTHER_BYTES)
 
 
-def waves(models: Sequence[str], batch: int, gigabytes: float) -> list[list[str]]:
+def waves(models: Sequence[str], batch: int, gigabytes: float, expert_copies: int) -> list[list[str]]:
     """The models in order, in groups whose engines fit in memory together."""
     groups: list[list[str]] = []
+    pairs = {model: 2 * _engine_bytes(MODELS[model], batch, expert_copies) for model in models}
     for model in models:
-        if groups and sum(2 * _engine_bytes(MODELS[each], batch) for each in [*groups[-1], model]) < gigabytes * 1e9:
+        if groups and sum(pairs[each] for each in [*groups[-1], model]) < gigabytes * 1e9:
             groups[-1].append(model)
         else:
             groups.append([model])
@@ -107,8 +151,12 @@ def _start(model: str, side: str, arguments: argparse.Namespace) -> Engine:
         # With the cache's size given, this is only the share that must be free as the engine starts.
         "gpu_memory_utilization": 0.02,
         "compilation_config": {"cudagraph_capture_sizes": arguments.batches},
+        # The default compiles its kernels with nvcc as the engine starts. Decode steps use neither.
+        "additional_config": {"gdn_prefill_backend": "triton"},
     }
-    return Engine("benchmarks.vllm_timer", scratch() / side, arguments.cache if side == "plugin" else None, options)
+    cache = arguments.cache if side == "plugin" else None
+    variables = {EXPERT_COPIES: str(arguments.expert_copies)} if "num_experts" in MODELS[model] else {}
+    return Engine("benchmarks.vllm_timer", scratch() / side, cache, options, **variables)
 
 
 class Race:
@@ -141,6 +189,8 @@ class Race:
         for batch in batches:
             steps = [self.ask("step_ms", batch, reverse=turn % 2 == 1) for turn in range(rounds)]
             self.compare(f"step ms at batch {batch}", steps)
+            if "num_experts" in MODELS[self.model] and batch > 1:
+                self.compare(f"experts that a layer read at batch {batch}", [self.ask("experts_read")])
         firsts = [self.ask("first_token_ms", 10**6 + turn, reverse=turn % 2 == 1) for turn in range(3 + 6 * rounds)]
         self.compare("first token ms", firsts[3:])
         for side, counts in self.ask("counters").items():
@@ -177,6 +227,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--batches", type=lambda text: sorted(map(int, text.split(","))), default=[1, 8, 64])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--gigabytes", type=float, default=78, help="the GPU memory that the engines may take together")
+    parser.add_argument("--expert-copies", type=int, default=4, help="how many layers have experts of their own")
     parser.add_argument("--profiles", action="store_true", help="also print the profiles")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(MODELS):
@@ -208,7 +259,8 @@ def _run_wave(races: Sequence[Race], arguments: argparse.Namespace, results: dic
 def main() -> None:
     arguments, results = _parse(), {}
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    for wave in waves(arguments.models or list(MODELS), max(arguments.batches), arguments.gigabytes):
+    models = arguments.models or list(MODELS)
+    for wave in waves(models, max(arguments.batches), arguments.gigabytes, arguments.expert_copies):
         races = [Race(model, arguments) for model in wave]
         results.update({race.model: race.results for race in races})
         try:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import tempfile
 import time
@@ -17,6 +18,8 @@ CONTEXT = 1024
 WARM_STEPS, TIMED_STEPS, PROFILED_STEPS = 10, 60, 8
 #: The first prompts of a batch decode while the last are still being read.
 NEW_TOKENS = WARM_STEPS + TIMED_STEPS + 20
+#: The variable that gives an engine vllm_step.py's --expert-copies.
+EXPERT_COPIES = "KERNELFORGE_BENCH_EXPERT_COPIES"
 
 
 class Launch(NamedTuple):
@@ -58,6 +61,7 @@ def summarise(launches: Sequence[Launch], steps: int, layers: int) -> dict[str, 
 class Timer:
     def __init__(self, llm: Any) -> None:
         self._llm, self._engine, self._ids = llm, llm.llm_engine, itertools.count()
+        self._last_outputs: list[Any] = []
 
     def counters(self) -> dict[str, int]:
         return counters(self._llm)
@@ -87,6 +91,7 @@ class Timer:
                 raise RuntimeError(f"the engine never ran {batch} sequences at once")
         self._steps(batch, WARM_STEPS)
         yield
+        self._last_outputs = self._engine.step()
         self._finish()
 
     def _steps(self, batch: int, count: int) -> None:
@@ -98,6 +103,20 @@ class Timer:
             start = time.perf_counter()
             self._steps(batch, TIMED_STEPS)
             return (time.perf_counter() - start) * 1e3 / TIMED_STEPS
+
+    def experts_read(self) -> int:
+        """How many distinct experts the first router picks for the tokens that came after the last timed step.
+
+        Dummy layers add little to an embedding, so that stands for the router's input in each of them.
+        """
+        import torch
+
+        backbone = self._llm.apply_model(lambda model: model.model)[0]
+        layer, embeddings = backbone.layers[0], backbone.embed_tokens.weight
+        tokens = [output.outputs[0].token_ids[-1] for output in self._last_outputs]
+        with torch.inference_mode():
+            logits, _ = layer.mlp.gate(layer.post_attention_layernorm(embeddings[tokens]))
+            return len(logits.topk(backbone.config.num_experts_per_tok).indices.unique())
 
     def first_token_ms(self, seed: int) -> float:
         """The seed must be new, or the prompt is in the prefix cache."""
@@ -125,5 +144,23 @@ class Timer:
         return summarise(launches, PROFILED_STEPS, layers)
 
 
+def share_experts(copies: int) -> None:
+    """Has each layer of experts that is made from now on use the memory of the one `copies` before it."""
+    from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+
+    create = UnquantizedFusedMoEMethod.create_weights
+    made: list[Any] = []
+
+    def create_and_share(method: Any, layer: Any, **sizes: Any) -> None:
+        create(method, layer, **sizes)
+        if len(made) >= copies:
+            layer.w13_weight.data, layer.w2_weight.data = made[-copies].w13_weight.data, made[-copies].w2_weight.data
+        made.append(layer)
+
+    UnquantizedFusedMoEMethod.create_weights = create_and_share
+
+
 if __name__ == "__main__":
+    if EXPERT_COPIES in os.environ:
+        share_experts(int(os.environ[EXPERT_COPIES]))
     serve(Timer)

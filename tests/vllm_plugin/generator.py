@@ -10,6 +10,14 @@ class Generator:
     def counters(self):
         return counters(self._llm)
 
+    def spoil_states(self):
+        import torch
+
+        for layer in self._llm.llm_engine.vllm_config.compilation_config.static_forward_context.values():
+            with torch.inference_mode():
+                for pool in layer.kv_cache if hasattr(layer, "A_log") else ():
+                    pool.fill_(5)
+
     def generate(self, prompts, lengths):
         from vllm import SamplingParams
 

@@ -1,16 +1,26 @@
 """Small models with seeded weights, and how far an engine's log-probabilities are from a float32 run of them."""
 
+import contextlib
 import functools
 import json
 import random
 import re
+import sys
 from pathlib import Path
 
 import torch
 
 SPEC = Path(__file__).with_name("kernels.yaml")
 _OPS = ("rms_norm", "fused_add_rms_norm", "linear", "gated_linear", "silu_and_mul", "rope_and_cache", "paged_attention")
-COUNTERS = {"decode_batches", *_OPS}
+_OF_DENSE = {"decode_batches", *_OPS}
+_OF_MIXTURES = {*_OF_DENSE, "topk_softmax", "fused_moe"}
+#: By model, the counters of an engine whose step is taken.
+COUNTERS = {
+    **dict.fromkeys(("llama", "qwen3", "mistral"), _OF_DENSE),
+    **dict.fromkeys(("qwen3-moe", "mixtral"), _OF_MIXTURES - {"gated_linear", "silu_and_mul"}),
+    "qwen2-moe": {*_OF_MIXTURES, "sigmoid_gate"},
+    "qwen3-next": {*_OF_MIXTURES, "sigmoid_gate", "gated_delta_inputs", "gated_delta_decode", "gated_rms_norm"},
+}
 #: Rounding to bfloat16 stays below this, and a wrong layer is far above it.
 MOST_MEAN_ERROR = 0.03
 
@@ -32,15 +42,22 @@ _LLAMA = {
     "tie_word_embeddings": False,
 }
 _SCALING = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
+_EXPERTS = 16
+_WIDE_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
+_MIXTURE = {
+    **_LLAMA,
+    "num_experts": _EXPERTS,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "norm_topk_prob": True,
+}
 CONFIGS = {
     "llama": {**_LLAMA, "rope_scaling": {"rope_type": "llama3", **_SCALING}},
     "qwen3": {
         **_LLAMA,
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 128,
+        **_WIDE_HEADS,
         "tie_word_embeddings": True,
     },
     "mistral": {**_LLAMA, "architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 24},
@@ -52,21 +69,114 @@ CONFIGS = {
         "residual_multiplier": 0.5,
         "attention_multiplier": 0.1,
     },
+    "qwen3-moe": {**_MIXTURE, "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", **_WIDE_HEADS},
+    "mixtral": {
+        **_LLAMA,
+        "architectures": ["MixtralForCausalLM"],
+        "model_type": "mixtral",
+        "num_local_experts": _EXPERTS,
+        "num_experts_per_tok": 4,
+        "intermediate_size": 256,
+    },
+    # Its routing is not renormalised, its QKV product has a bias, and its second layer has no experts.
+    "qwen2-moe": {
+        **_MIXTURE,
+        "architectures": ["Qwen2MoeForCausalLM"],
+        "model_type": "qwen2_moe",
+        "norm_topk_prob": False,
+        "shared_expert_intermediate_size": 1024,
+        "mlp_only_layers": [1],
+    },
+    # Its three DeltaNets fall in two KV-cache groups, and their states make attention's pages 80 tokens long.
+    "qwen3-next": {
+        **_MIXTURE,
+        "architectures": ["Qwen3NextForCausalLM"],
+        "model_type": "qwen3_next",
+        **_WIDE_HEADS,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "shared_expert_intermediate_size": 1024,
+        "num_hidden_layers": 5,
+        "layer_types": ["linear_attention", "full_attention"] * 2 + ["linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    },
 }
+
+
+def _seeded(name, shape, generator, *, has_offset_norms):
+    """Activations keep a size near 1, and no norm's weight can stand in for another's."""
+    noise = torch.randn(shape, generator=generator)
+    if name.endswith("A_log"):
+        # A state then lasts for tens of tokens.
+        return 0.5 * noise - 3
+    if name.endswith("bias") or (has_offset_norms and len(shape) == 1 and "linear_attn" not in name):
+        return 0.2 * noise
+    return 1 + 0.2 * noise if len(shape) == 1 else noise * shape[-1] ** -0.5
+
+
+def _keep_routing_from_ties(weights, generator):
+    """Near a tie, rounding picks another expert, and a few such tokens would decide every comparison of errors.
+
+    So each embedding starts with well-spaced scores in an order of its own. No layer adds to those columns, and each
+    router reads them alone, in yet another order.
+    """
+    for name, weight in weights.items():
+        if name.endswith("embed_tokens.weight"):
+            order = torch.rand(len(weight), _EXPERTS, generator=generator).argsort()
+            weight[:, :_EXPERTS] = torch.linspace(-1, 1, _EXPERTS)[order]
+        elif re.search(r"(o|out|down)_proj", name):
+            weight[..., :_EXPERTS, :] = 0
+        elif name.endswith("post_attention_layernorm.weight"):
+            weight[:_EXPERTS] = weight[0].item()
+        elif name.endswith(".gate.weight"):
+            weight.copy_(3 * torch.eye(*weight.shape)[torch.randperm(_EXPERTS, generator=generator)])
+
+
+@contextlib.contextmanager
+def _without_gpu_kernels():
+    """Where it can import these, transformers gives them even the tensors of a model on the CPU."""
+    absent = [name for name in ("fla", "causal_conv1d") if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
 
 
 @functools.cache
 def _in_float32(folder):
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
-    generator = torch.Generator().manual_seed(0)
-    for weight in model.parameters():
-        # Activations keep a size near 1, and no norm's weight can stand in for another's.
-        noise = torch.randn(weight.shape, generator=generator)
-        weight.copy_((1 + 0.2 * noise if weight.dim() == 1 else noise * weight.shape[1] ** -0.5).bfloat16())
+    with _without_gpu_kernels():
+        config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
+    generator, weights = torch.Generator().manual_seed(0), dict(model.named_parameters())
+    for name, weight in weights.items():
+        weight.copy_(_seeded(name, weight.shape, generator, has_offset_norms=config.model_type == "qwen3_next"))
+    if hasattr(config, "num_experts_per_tok"):
+        _keep_routing_from_ties(weights, generator)
+    for weight in weights.values():
+        weight.copy_(weight.bfloat16())
     return model
+
+
+def _as_published(model):
+    """Yields each weight with its name. transformers holds a layer's experts in two tensors, and checkpoints do not."""
+    is_mixtral = model.config.model_type == "mixtral"
+    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+    for name, weight in model.named_parameters():
+        owner, _, last = (name.replace(".mlp.", ".block_sparse_moe.") if is_mixtral else name).rpartition(".")
+        if not owner.endswith(".experts"):
+            yield f"{owner}.{last}", weight
+            continue
+        parts = {down: weight} if last == "down_proj" else dict(zip((gate, up), weight.chunk(2, dim=1), strict=True))
+        for part, experts in parts.items():
+            yield from ((f"{owner}.{index}.{part}.weight", each) for index, each in enumerate(experts))
 
 
 def save(name, folder):
@@ -74,12 +184,12 @@ def save(name, folder):
 
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
-    weights = {key: weight.bfloat16() for key, weight in _in_float32(folder).named_parameters()}
+    weights = {key: weight.bfloat16() for key, weight in _as_published(_in_float32(folder))}
     save_file(weights, folder / "model.safetensors")
     return folder
 
 
-def options(folder, *, eager=False, **compilation):
+def options(folder, *, eager=False, caches_prefixes=True, **compilation):
     """Prompts are read in chunks, and batches of 3, 5 and 7 are padded."""
     return {
         "model": str(folder),
@@ -88,7 +198,8 @@ def options(folder, *, eager=False, **compilation):
         "max_num_seqs": 8,
         "max_num_batched_tokens": 128,
         "enable_chunked_prefill": True,
-        "enable_prefix_caching": True,
+        "enable_prefix_caching": caches_prefixes,
+        "additional_config": {"gdn_prefill_backend": "triton"},
         "kv_cache_memory_bytes": 2**25,
         "gpu_memory_utilization": 0.02,
         "compilation_config": {**({} if eager else {"cudagraph_capture_sizes": [1, 2, 4, 6, 8, 32]}), **compilation},
@@ -104,11 +215,18 @@ def generate(engine):
     return engine.call("generate", first, lengths) + engine.call("generate", second, lengths[::-1])
 
 
+def generate_from_one_token(engine):
+    """A batch that starts as a decode step does, in slots that hold old states. It spoils the prefix cache."""
+    engine.call("spoil_states")
+    return engine.call("generate", [[3], [5], [7]], [6, 6, 6])
+
+
 def errors(folder, sequences):
     """The absolute error of each log-probability that the engine gave, on the tokens that it chose itself."""
     found = []
     for sequence in sequences:
-        logits = _in_float32(folder)(torch.tensor([sequence["prompt"] + sequence["tokens"][:-1]])).logits[0]
+        tokens = torch.tensor([sequence["prompt"] + sequence["tokens"][:-1]])
+        logits = _in_float32(folder)(tokens, use_cache=False).logits[0]
         expected = logits[len(sequence["prompt"]) - 1 :].log_softmax(-1)
         for row, given in zip(expected, sequence["logprobs"], strict=True):
             found += [abs(logprob - row[token].item()) for token, logprob in given]

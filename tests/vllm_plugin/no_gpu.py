@@ -1,10 +1,11 @@
 """Makes vLLM's CUDA build run with no GPU, on CPU tensors. Its engine, scheduler, layers and compiler stay real.
 
-Stand-ins take the place of its libraries, the driver, FlashAttention and CUDA graphs. As a module to run, it is
+Stand-ins take the place of its libraries, the driver, its kernels and CUDA graphs. As a module to run, it is
 generator.py on top of them.
 """
 
 import contextlib
+import ctypes
 import os
 import sys
 from unittest import mock
@@ -79,6 +80,89 @@ def _compute_slots(table, num_reqs, query_start_loc, positions):
     )
 
 
+def _top_k(weights, ids, _, logits, renormalize):
+    weights[:], ids[:] = logits.float().softmax(-1).topk(ids.shape[1])
+    if renormalize:
+        weights /= weights.sum(-1, keepdim=True)
+
+
+def _experts(_, output, hidden_states, w1, w2, topk_weights, topk_ids, **__):
+    total = torch.zeros(output.shape)
+    for expert in topk_ids.unique():
+        rows, choices = (topk_ids == expert).nonzero(as_tuple=True)
+        gate, up = (hidden_states[rows].float() @ w1[expert].float().T).to(output.dtype).chunk(2, dim=1)
+        products = (torch.nn.functional.silu(gate) * up).float() @ w2[expert].float().T
+        total.index_add_(0, rows, topk_weights[rows, choices, None] * products)
+    output.copy_(total)
+
+
+def _norm_and_rotate(q_gate, k, q_weight, k_weight, table, positions, eps, q_heads, kv_heads, size, rotary_dim):
+    q, gate = q_gate.unflatten(1, (q_heads, 2, size)).unbind(2)
+    cos, sin = table[positions, None].float().chunk(2, dim=-1)
+    results = []
+    for heads, weight in ((q, q_weight), (k.unflatten(1, (kv_heads, size)), k_weight)):
+        normed = torch.nn.functional.rms_norm(heads.float(), (size,), weight, eps).to(heads.dtype).float()
+        first, second, rest = normed.split([rotary_dim // 2, rotary_dim // 2, size - rotary_dim], dim=-1)
+        results.append(torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(heads.dtype))
+    return (each.flatten(1) for each in (*results, gate))
+
+
+def _delta_net(layer, mixed_qkv, b, a, core_attn_out):
+    """As in vLLM, a sequence that is counted as decoding starts from its slot, even with its first token."""
+    from vllm.forward_context import get_forward_context
+
+    if (metadata := get_forward_context().attn_metadata) is None:
+        return
+    metadata, functional = metadata[layer.prefix], torch.nn.functional
+    starts, (inputs, states) = metadata.non_spec_query_start_loc.tolist(), layer.kv_cache
+    decay = (-layer.A_log.exp() * functional.softplus(a.float() + layer.dt_bias)).exp()
+    for index, slot in enumerate(metadata.non_spec_state_indices_tensor.tolist()):
+        rows = range(starts[index], starts[index + 1])
+        if not slot or not rows:
+            continue
+        if index >= metadata.num_decodes and not metadata.has_initial_state[index]:
+            inputs[slot], states[slot] = 0, 0
+        window, state = torch.cat([inputs[slot], mixed_qkv[rows]]), states[slot].float()
+        mixed = functional.conv1d(window.T.float(), layer.conv1d.weight.float(), groups=layer.conv_dim).T
+        heads = functional.silu(mixed).to(a.dtype).float().unflatten(1, (-1, layer.head_k_dim))
+        *keys, values = heads.split([layer.num_k_heads, layer.num_k_heads, layer.num_v_heads], dim=1)
+        group = layer.num_v_heads // layer.num_k_heads
+        queries, keys = (functional.normalize(each, dim=-1).repeat_interleave(group, dim=1) for each in keys)
+        for row, q, k, v in zip(rows, queries, keys, values, strict=True):
+            state = state * decay[row, :, None, None]
+            state += b[row, :, None, None].float().sigmoid() * (v[..., None] - state @ k[..., None]) * k[:, None]
+            core_attn_out[row] = (state @ q[..., None])[..., 0] * layer.head_k_dim**-0.5
+        inputs[slot], states[slot] = window[len(rows) :], state
+
+
+def _copy_states(sources, destinations, sizes):
+    for source, destination, size in zip(sources.tolist(), destinations.tolist(), sizes.tolist(), strict=True):
+        ctypes.memmove(destination, source, size)
+
+
+def _pretend_experts_and_states():
+    from vllm import _custom_ops
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm.model_executor.models import qwen3_next
+    from vllm.v1.worker import mamba_utils, utils
+
+    _custom_ops.topk_softmax, TritonExperts.apply = _top_k, _experts
+    qwen3_next.fused_qk_rmsnorm_rope_gate = _norm_and_rotate
+    qwen3_next.QwenGatedDeltaNetAttention._forward_core = _delta_net
+    mamba_utils.batch_memcpy, utils.KVBlockZeroer.zero_block_ids = _copy_states, _Anything
+
+
+def _embed_with_bad_padding(_, layer, tokens):
+    """The rows that pad a graph's batch may hold anything, and must not reach the others."""
+    from vllm.forward_context import get_forward_context
+
+    rows = torch.nn.functional.embedding(tokens, layer.weight)
+    if not torch.compiler.is_compiling():
+        for slots in (get_forward_context().slot_mapping or {}).values():
+            rows[: len(slots)][slots < 0] = torch.nan
+    return rows
+
+
 def _graph_call(wrapper, *args, **kwargs):
     """As a real one does, a full graph runs on the tensors and the metadata that it was captured with."""
     from vllm import forward_context
@@ -123,6 +207,7 @@ def pretend_libraries():
         get_device_total_memory = classmethod(lambda *_: 2**36)
         num_compute_units = classmethod(lambda *_: 132)
         graph_pool_handle = _Anything
+        current_device = classmethod(lambda _: torch.device("cpu"))
         device_count = classmethod(lambda _: 1)
         is_pin_memory_available = is_arch_support_pdl = support_deep_gemm = classmethod(lambda _: False)
 
@@ -139,7 +224,7 @@ def pretend_libraries():
 
 def pretend_gpu():
     """Enough to run an engine of vLLM 0.26, with the model runner that needs almost no Triton."""
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+    os.environ.update(VLLM_USE_V2_MODEL_RUNNER="0", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")
     pretend_libraries()
     for owner, names in (
         (torch, "Event"),
@@ -152,16 +237,18 @@ def pretend_gpu():
     torch.accelerator.max_memory_allocated = lambda *_: 0
     torch.accelerator.get_memory_info = lambda *_: (0, 0)
     from vllm.compilation.cuda_graph import CUDAGraphWrapper
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
     from vllm.v1.attention.backends import flash_attn
     from vllm.v1.worker import block_table, gpu_model_runner, gpu_worker
 
     flash_attn.flash_attn_varlen_func, flash_attn.reshape_and_cache_flash = _flash_attention, _write_cache
     flash_attn.get_scheduler_metadata = lambda **_: torch.ones(1, dtype=torch.int32)
     block_table.BlockTable.compute_slot_mapping = _compute_slots
-    CUDAGraphWrapper.__call__ = _graph_call
+    CUDAGraphWrapper.__call__, UnquantizedEmbeddingMethod.embedding = _graph_call, _embed_with_bad_padding
     gpu_worker.Worker.init_device, gpu_worker.kernel_warmup = _init_device, _Anything
     gpu_worker.Worker._scoped_allocator_max_split = lambda *_, **__: contextlib.nullcontext()
     gpu_model_runner.DeviceMemoryProfiler = gpu_model_runner.graph_capture = _Anything
+    _pretend_experts_and_states()
 
 
 def _add_unknown_option():

@@ -112,11 +112,17 @@ def test_a_plan_finds_the_batches_that_the_release_serves(norms):
     assert not made.served("linear", lambda rows: [torch.empty(rows, 8), torch.empty(8, 8)])
 
 
+def test_a_release_from_before_an_op_gained_a_keyword_does_not_serve_a_call_with_it(norms):
+    made = plan.Plan(kernelforge.load(norms), 8)
+    assert made.served("rms_norm", lambda rows: [torch.empty(rows, 8), torch.empty(8)], offset=1.0)
+    assert not made.served("rms_norm", lambda rows: [torch.empty(rows, 8), torch.empty(8)], newer=1.0)
+
+
 def test_products_end_at_their_limit_whatever_the_release_has():
     made = plan.Plan(SimpleNamespace(linear=None, supports=lambda op, x: len(x) != 3), 8)
     served = made.served("linear", lambda rows: [torch.empty(rows)], most=4)
     for _ in range(2):
-        made.note("product", "linear", "n=1", served, reached=frozenset({1, 2, 3}), most=4)
+        made.note(plan.Need("product", "linear", "n=1", served, most=4), reached=frozenset({1, 2, 3}))
     assert made.lines() == [
         "product (x2): linear took batches of 1..2; left 3 to vLLM: the release has no linear for n=1;"
         " left 4 to vLLM: the decode step is vLLM's; left 5..8 to vLLM: linear takes at most 4 rows"
@@ -207,4 +213,7 @@ def test_gpu_time_counts_overlapping_kernels_once():
 
 
 def test_the_benchmark_starts_together_only_the_engines_that_fit():
-    assert vllm_step.waves(list(vllm_step.MODELS), 64, 78) == [["llama-3-8b", "llama-3.2-1b"], ["qwen3-8b"]]
+    dense, mixtures = ["llama-3-8b", "llama-3.2-1b", "qwen3-8b"], ["qwen3-30b-a3b", "qwen3-next"]
+    assert vllm_step.waves(dense, 64, 78, 4) == [dense[:2], dense[2:]]
+    assert vllm_step.waves(mixtures, 64, 78, 4) == [mixtures]
+    assert vllm_step.waves(mixtures, 64, 78, 8) == [mixtures[:1], mixtures[1:]]

@@ -2,7 +2,9 @@
 
 import importlib.util
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +20,11 @@ CASES = [
     ("qwen3", "compiled"),
     ("qwen3", "eager"),
     ("mistral", "first-runner"),
+    ("qwen3-moe", "compiled"),
+    ("mixtral", "eager"),
+    ("qwen2-moe", "compiled"),
+    ("qwen3-next", "compiled"),
+    ("qwen3-next", "eager"),
 ]
 _MODULE = "tests.vllm_plugin.generator"
 
@@ -39,42 +46,65 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("engines")
 
 
+def _caches_prefixes(name, mode):
+    """By default a model with states does not, and then finds its slots in another way."""
+    return (name, mode) != ("qwen3-next", "compiled")
+
+
+def _run(engine):
+    before, sequences, after = engine.call("counters"), models.generate(engine), engine.call("counters")
+    from_one_token, lines = models.generate_from_one_token(engine), models.plugin_lines(engine)
+    engine.close()
+    return SimpleNamespace(before=before, sequences=sequences, after=after, from_one_token=from_one_token, lines=lines)
+
+
 @pytest.fixture(scope="module")
-def engines(release, folder):
-    """By model, mode and side. They all start at once."""
-    started = {}
-    try:
-        for name, mode in CASES:
-            if not (folder / name).exists():
-                models.save(name, folder / name)
-            options = models.options(folder / name, eager=mode == "eager")
-            variables = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if mode == "first-runner" else {}
-            for side, cache in (("on", release), ("off", None)):
-                own = folder / f"{name}-{mode}-{side}"
-                started[name, mode, side] = Engine(_MODULE, own, cache, options, **variables)
-        yield started
-    finally:
-        for engine in started.values():
-            engine.close()
+def runs(request, release, folder):
+    """Futures, by model, mode and side. The engines of the selected tests all run at once, and each may fail alone."""
+    selected = [item for item in request.session.items if item.path == request.path]
+    cases = dict.fromkeys((item.callspec.params["name"], item.callspec.params["mode"]) for item in selected)
+    engines, started = [], {}
+    with ThreadPoolExecutor(2 * len(cases)) as pool:
+        try:
+            # The last take the longest to start.
+            for name, mode in reversed(cases):
+                if not (folder / name).exists():
+                    models.save(name, folder / name)
+                caches = _caches_prefixes(name, mode)
+                options = models.options(folder / name, eager=mode == "eager", caches_prefixes=caches)
+                variables = {"VLLM_USE_V2_MODEL_RUNNER": "0"} if mode == "first-runner" else {}
+                for side, cache in (("on", release), ("off", None)):
+                    engines.append(Engine(_MODULE, folder / f"{name}-{mode}-{side}", cache, options, **variables))
+                    started[name, mode, side] = pool.submit(_run, engines[-1])
+            yield started
+        finally:
+            for engine in engines:
+                engine.close()
 
 
 @pytest.mark.parametrize(("name", "mode"), CASES)
-def test_log_probabilities_are_as_near_to_float32_as_stock_vllms(engines, folder, name, mode):
-    engine = engines[name, mode, "on"]
-    before, sequences, after = engine.call("counters"), models.generate(engine), engine.call("counters")
-    print(*models.plugin_lines(engine), before, after, sep="\n")
-    models.assert_as_near(folder / name, sequences, models.generate(engines[name, mode, "off"]))
-    assert any(sequence["cached"] for sequence in sequences)
-    assert after.keys() == models.COUNTERS
-    grown = {counter for counter in after if after[counter] > before.get(counter, 0)}
-    # Graphs replay the launches that were counted as they were captured. The LM head is outside them.
-    assert grown == (models.COUNTERS if mode == "eager" else {"decode_batches", "linear"})
+def test_log_probabilities_are_as_near_to_float32_as_stock_vllms(runs, folder, name, mode):
+    on = runs[name, mode, "on"].result()
+    print(*on.lines, on.before, on.after, sep="\n")
+    print(f"the plug-in's mean error: {models.errors(folder / name, on.sequences).mean():.5f}")
+    off = runs[name, mode, "off"].result()
+    models.assert_as_near(folder / name, on.sequences, off.sequences)
+    assert any(sequence["cached"] for sequence in on.sequences) == _caches_prefixes(name, mode)
+    ours, stock = (models.errors(folder / name, each.from_one_token).mean() for each in (on, off))
+    print(f"error from a prompt of one token: mean {ours:.5f} (stock {stock:.5f})")
+    assert ours < models.MOST_MEAN_ERROR
+    assert on.after.keys() == models.COUNTERS[name]
+    grown = {counter for counter in on.after if on.after[counter] > on.before.get(counter, 0)}
+    # Graphs replay the launches that were counted as they were captured. The LM head and long prompts are outside them.
+    outside = {"decode_batches", "linear", "topk_softmax", "fused_moe"}
+    assert grown == (models.COUNTERS[name] if mode == "eager" else models.COUNTERS[name] & outside)
 
 
-def test_off_after_on_with_one_compile_cache_is_stock(engines, folder):
-    engines["llama", "compiled", "on"].call("counters")
-    shared = folder / "llama-compiled-on" / "vllm-cache"
-    engine = Engine(_MODULE, folder / "after", None, models.options(folder / "llama"), VLLM_CACHE_ROOT=str(shared))
+@pytest.mark.parametrize(("name", "mode"), [("llama", "compiled")])
+def test_off_after_on_with_one_compile_cache_is_stock(runs, folder, name, mode):
+    runs[name, mode, "on"].result()
+    shared = folder / f"{name}-{mode}-on" / "vllm-cache"
+    engine = Engine(_MODULE, folder / "after", None, models.options(folder / name), VLLM_CACHE_ROOT=str(shared))
     try:
         sequences = models.generate(engine)
     finally:
@@ -82,4 +112,4 @@ def test_off_after_on_with_one_compile_cache_is_stock(engines, folder):
     assert "Directly load AOT compilation" in engine.log()
     assert models.plugin_lines(engine) == []
     assert models.files_that_call_kernelforge(shared) == []
-    assert models.errors(folder / "llama", sequences).mean() < models.MOST_MEAN_ERROR
+    assert models.errors(folder / name, sequences).mean() < models.MOST_MEAN_ERROR

@@ -73,7 +73,7 @@ def test_a_compiled_engine_takes_every_op_and_leaves_a_stock_graph_in_the_cache(
     shared = tmp_path / "compiled"
     on = start("qwen3", release, eager=False, VLLM_CACHE_ROOT=str(shared))
     sequences = models.generate(on)
-    assert on.call("counters").keys() == models.COUNTERS
+    assert on.call("counters").keys() == models.COUNTERS["qwen3"]
     assert any(sequence["cached"] for sequence in sequences)
     assert "kernelforge: attention (x3): paged_attention took batches of 1..8" in models.plugin_lines(on)
     assert models.files_that_call_kernelforge(shared) == []
@@ -87,10 +87,35 @@ def test_a_compiled_engine_takes_every_op_and_leaves_a_stock_graph_in_the_cache(
 def test_a_window_is_followed_and_a_model_that_computes_more_keeps_its_step(folder, release, start):
     windowed, scaled = start("mistral", release), start("granite", release)
     assert_right(folder / "mistral", windowed)
-    assert windowed.call("counters").keys() == models.COUNTERS
+    assert windowed.call("counters").keys() == models.COUNTERS["mistral"]
     assert_right(folder / "granite", scaled)
     assert scaled.call("counters").keys() == {"decode_batches", "paged_attention", "linear"}
     assert any("left to vLLM: the model computes aten.mul" in line for line in models.plugin_lines(scaled))
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral", "qwen2-moe"])
+def test_a_mixtures_step_is_taken_and_its_experts_serve_prompts_too(folder, release, start, name):
+    engine = start(name, release)
+    assert_right(folder / name, engine)
+    counters, layers = engine.call("counters"), 2 if name == "qwen2-moe" else 3
+    assert counters.keys() == models.COUNTERS[name]
+    assert counters["topk_softmax"] > counters["fused_moe"] > layers * counters["decode_batches"]
+    line = f"kernelforge: experts (x{layers}): fused_moe took batches of 1..127; left 128 to vLLM: the release has no"
+    assert any(each.startswith(line) for each in models.plugin_lines(engine))
+
+
+def test_a_compiled_hybrid_is_taken_whole_and_a_first_token_finds_no_old_state(folder, release, start, tmp_path):
+    shared = tmp_path / "compiled"
+    on = start("qwen3-next", release, eager=False, VLLM_CACHE_ROOT=str(shared))
+    sequences = models.generate(on)
+    assert on.call("counters").keys() == models.COUNTERS["qwen3-next"]
+    assert any(sequence["cached"] for sequence in sequences)
+    assert models.errors(folder / "qwen3-next", models.generate_from_one_token(on)).mean() < models.MOST_MEAN_ERROR
+    assert models.files_that_call_kernelforge(shared) == []
+
+    off = start("qwen3-next", None, eager=False, VLLM_CACHE_ROOT=str(shared))
+    models.assert_as_near(folder / "qwen3-next", sequences, models.generate(off))
+    assert "Directly load AOT compilation" in off.log()
 
 
 def test_a_misfit_gets_one_warning_and_graphs_that_serve_prompts_keep_flash_attention(folder, release, start):
@@ -107,17 +132,30 @@ def test_a_misfit_gets_one_warning_and_graphs_that_serve_prompts_keep_flash_atte
     assert any("left to vLLM: cudagraph_mode=FULL" in line for line in models.plugin_lines(one_graph))
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="the newest vLLM needs Python 3.11")
-def test_it_registers_in_the_newest_release_and_its_hooks_fit(folder, tmp_path):
-    announce_plugin(tmp_path)
-    variables = environment(**PRIVATE, KERNELFORGE_VLLM=1, VLLM_CACHE_ROOT=tmp_path)
-    variables["PYTHONPATH"] += f":{tmp_path}:{installed(folder, NEWEST)}"
-    command = [sys.executable, "-m", "tests.vllm_plugin.describe", *(folder / name for name in models.CONFIGS)]
+def described(module, folder, version, scratch, names):
+    announce_plugin(scratch)
+    variables = environment(**PRIVATE, KERNELFORGE_VLLM=1, VLLM_CACHE_ROOT=scratch)
+    variables["PYTHONPATH"] += f":{scratch}:{installed(folder, version)}"
+    command = [sys.executable, "-m", f"tests.vllm_plugin.{module}", *(folder / name for name in names)]
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
-    found = json.loads(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_each_change_to_the_experts_or_the_delta_net_leaves_the_step_and_is_named(folder, tmp_path):
+    found = described("changes", folder, TESTED, tmp_path, ["qwen3-next"])
+    assert found.pop("unchanged") == "5 blocks, q_norm: True"
+    assert len(found) > 20
+    assert {named: reason for named, reason in found.items() if named not in reason} == {}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the newest vLLM needs Python 3.11")
+def test_it_registers_in_the_newest_release_and_its_hooks_fit(folder, tmp_path):
+    found = described("describe", folder, NEWEST, tmp_path, models.CONFIGS)
     assert (found["registered before"], found["registered"]) == (False, True)
-    llama, qwen3, mistral, granite = found["models"]
+    llama, qwen3, mistral, granite, qwen3_moe, mixtral, qwen2_moe, qwen3_next = found["models"]
     assert (qwen3, mistral) == ("3 blocks, q_norm: True", "3 blocks, q_norm: False")
-    assert llama == "vLLM runs this model through its Transformers backend"
+    assert llama == qwen2_moe == "vLLM runs this model through its Transformers backend"
     assert granite.startswith("the model computes aten.mul")
+    for reason in (qwen3_moe, mixtral, qwen3_next):
+        assert reason.startswith("the experts are left, since the hooks do not fit this vLLM")

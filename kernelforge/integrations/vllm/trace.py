@@ -33,6 +33,8 @@ SIGMOID, PRODUCT = "aten.sigmoid.default", "aten.mul.Tensor"
 _PRODUCTS = (QKVParallelLinear, MergedColumnParallelLinear, RowParallelLinear, ReplicatedLinear)
 _LAYERS = (*_PRODUCTS, VocabParallelEmbedding, RMSNorm, GemmaRMSNorm, SiluAndMul, Attention)
 _ROTATING = ("forward", "forward_native", "forward_cuda", "forward_static")
+#: In inference mode, a reshape that must copy does not show as a clone.
+_COPIES = (torch.ops.aten.clone.default, torch.ops.aten.reshape.default)
 _HARMLESS = (torch.ops.aten.empty.memory_format, torch.ops.aten._unsafe_view.default)
 
 #: A layer's class, or its path in hooks.py, or one of the two above.
@@ -92,13 +94,13 @@ class _Watching(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_call = str(func) in (SIGMOID, PRODUCT) and all(isinstance(each, torch.Tensor) for each in args)
-        is_copy = func is torch.ops.aten.clone.default
+        is_copy = func in _COPIES
         if not (is_call or is_copy or func.is_view or func in _HARMLESS):
             raise LeftToVllm(f"the model computes {func} between its layers")
         result = func(*args, **(kwargs or {}))
         if is_call:
             self._calls.append(_Call(str(func), None, args, [result]))
-        if is_copy:
+        if is_copy and result.data_ptr() != args[0].data_ptr():
             self._copies.append((result, args[0]))
         return result
 
@@ -156,7 +158,7 @@ class Trace:
         addresses = storage.data_ptr() + size * torch.arange(storage.nbytes() // size, device="cpu")
         for copy, original in self._copies:
             if copy.untyped_storage().data_ptr() == storage.data_ptr():
-                addresses.as_strided(copy.shape, copy.stride()).copy_(self._addresses(original))
+                addresses.as_strided(copy.shape, copy.stride()).copy_(self._addresses(original).reshape(copy.shape))
         return addresses.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def _is_same(self, given: object, expected: torch.Tensor) -> bool:
