@@ -14,6 +14,8 @@ from kernelforge.tuner.expected import prepare, scalars_to_check
 from tests.helpers import PLUGINS, build, cli, cli_json, write_spec
 from tests.runtime.python_ops import compiling_afresh
 
+pytestmark = pytest.mark.slow
+
 #: For each op: its plugin, its dtype, and its dimensions. The first is a range that ends there.
 CASES = {
     "split_k": ("split_k", "bfloat16", {"rows": 70, "n": 72, "k": 512}),
@@ -81,7 +83,6 @@ def test_every_config_passes_the_tuner(tuned, device):
     assert len(points["split_k"]["timings"]) == (3 if device == "cuda" else 1)
 
 
-@pytest.mark.slow
 def test_they_are_verified_and_benchmarked(tuned, target):
     plugins = [word for name, *_ in CASES.values() for word in ("--plugin", PLUGINS / name)]
     assert (
@@ -91,7 +92,6 @@ def test_they_are_verified_and_benchmarked(tuned, target):
     assert {row["op"] for row in rows} == CASES.keys()
 
 
-@pytest.mark.slow
 def test_they_compile_for_gpus(cache, tmp_path):
     cli("build", *(spec_for(tmp_path, op) for op in CASES), "--candidates", "--target", "sm_90a", "--cache", cache)
     assert {row["op"] for row in cli_json("ls", "--cache", cache)["variants"]} == CASES.keys()

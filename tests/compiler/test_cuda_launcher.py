@@ -19,6 +19,8 @@ from kernelforge.store.cache import Cache
 from tests.helpers import add_entry, build, write_spec
 from tests.stand_in.driver import Driver, compile_driver, on_gpu
 
+pytestmark = pytest.mark.slow
+
 WAITS = {"right": 32, "waits_late": 64, "waits_in_a_branch": 96, "prefetches": 128, "prefetches_indirectly": 160}
 WAITS |= {"guesses": 192, "acquires_early": 224}
 

@@ -9,6 +9,8 @@ from kernelforge.store.cache import Cache
 from tests.helpers import build, write_spec
 from tests.stand_in.driver import Driver, compile_driver, on_gpu
 
+pytestmark = pytest.mark.slow
+
 COLS = {"two": 32, "second_never_waits": 64, "cleared": 96, "branches": 128}
 
 

@@ -49,6 +49,7 @@ def bare(folder):
     return {"PATH": "", "HOME": nowhere, "TILELANG_CACHE_DIR": nowhere, "XDG_CACHE_HOME": None}
 
 
+@pytest.mark.slow
 def test_a_miss_is_recorded_then_built_with_the_source_gone_and_served(tmp_path, cache):
     script, seen = write(tmp_path / "app" / "serve.py", PROGRAM), tmp_path / "seen"
     refusal = command("run", "--cache", cache, "--record", seen, "--", sys.executable, script, status=1).stderr

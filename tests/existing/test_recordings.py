@@ -99,6 +99,7 @@ def test_a_damaged_library_is_linked_again_from_its_recording(seen, cache):
     assert (build(cache, seen)["compiled"], serves_shift(cache, 1.0)) == (0, True)
 
 
+@pytest.mark.slow
 def test_two_merge_and_a_kernel_that_cannot_be_built_costs_only_itself(seen, cache, tmp_path):
     source = """
         @T.prim_func

@@ -38,34 +38,6 @@ for variant in VARIANTS:
 every_key = pytest.mark.parametrize("key", KEYS.values(), ids=lambda key: f"{key.op} {dict(key.options)}")
 
 
-def features(key):
-    """What makes one op's way through a graph differ from another's."""
-    signature = known_ops()[key.op].signature
-    tensors = signature.form(key.dtype, key.options).tensors
-    return {
-        ("outputs", min(len(signature.outputs), 2)),
-        ("written", min(len(signature.mutates), 2)),
-        ("sizes", bool(signature.sizes)),
-        ("folded", any(tensor.folded for tensor in tensors)),
-        ("optional", any(tensor.optional for tensor in tensors)),
-        ("reshaped", any(tensor.passed_as for tensor in tensors)),
-        *(("scalar", scalar.python_type) for scalar in signature.scalar_types),
-        *(("keyword", type(value)) for value in signature.selection(()).values()),
-    }
-
-
-def keys_with_every_feature():
-    """A new op adds one only if it is the first with some feature."""
-    seen = set()
-    for key in KEYS.values():
-        if not features(key) <= seen:
-            seen |= features(key)
-            yield key
-
-
-SAMPLE = list(keys_with_every_feature())
-
-
 @pytest.fixture(autouse=True)
 def _nothing_compiled():
     torch.compiler.reset()
@@ -79,8 +51,9 @@ def fresh(cache_for, target):
     return kernelforge.load(cache_for(target))
 
 
-@pytest.mark.parametrize("keys", [SAMPLE, pytest.param(KEYS.values(), marks=pytest.mark.slow)], ids=["sample", "all"])
-def test_one_whole_graph_serves_every_size(fresh, device, keys):
+@pytest.mark.slow
+def test_one_whole_graph_serves_every_size(fresh, device):
+    keys = KEYS.values()
     ops, counter = [known_ops()[key.op] for key in keys], CompileCounterWithBackend("inductor")
     calls = [(op.signature, keywords_at(key)) for op, key in zip(ops, keys, strict=True)]
 

@@ -15,6 +15,8 @@ import torch
 import kernelforge
 from tests.runtime.python_ops import compiling_afresh
 
+pytestmark = pytest.mark.slow
+
 HEADS, DIM, POOL = 4, 64, 9
 
 #: Each takes a tensor, and gives one of the shape that the next form or the op wants. The second function says what
@@ -162,7 +164,7 @@ def check_seed(kernels, device, seed):
         assert_as_eager(kernels, device, steps, tokens=tokens, dynamic=dynamic, mode=mode)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+@pytest.mark.parametrize("seed", range(8))
 def test_any_written_tensor_gets_eagers_values(kernels, device, seed):
     check_seed(kernels, device, seed)
 

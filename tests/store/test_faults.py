@@ -99,6 +99,7 @@ def test_eight_builders_and_a_collector_with_no_locks_all_end_up_served(seeded, 
     cli("verify", "--cache", seeded)
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_at_any_point_is_named_and_leaves_no_litter(seeded, faults):
     published = []
     for full_from in itertools.count():
