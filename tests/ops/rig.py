@@ -8,6 +8,7 @@ from kernelforge.frontend.loader import known_ops
 from kernelforge.runtime.arguments import allocate
 from kernelforge.store.cache import Cache
 from kernelforge.targets import TARGETS
+from kernelforge.tuner.check import results, with_copies
 from kernelforge.tuner.pinned import build_trials
 
 
@@ -31,3 +32,12 @@ class Rig:
             (out,) = allocate(op.signature, key, inputs)
             self._trials[op].launcher(kernel, scalars=scalars)(inputs, [out.fill_(torch.nan)])
             yield out
+
+    def results_on_copies(self, key, inputs, **scalars):
+        """For an op that writes to its inputs: each kernel's outputs, and then its own copies of those inputs."""
+        op = known_ops()[key.op]
+        for kernel in every_kernel(key, self._target):
+            copies = with_copies(op, inputs)
+            outputs = [output.fill_(torch.nan) for output in allocate(op.signature, key, inputs)]
+            self._trials[op].launcher(kernel, scalars=scalars)(copies, outputs)
+            yield results(op, outputs, copies)
