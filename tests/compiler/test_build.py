@@ -1,4 +1,3 @@
-import itertools
 import json
 import subprocess
 from pathlib import Path
@@ -8,12 +7,17 @@ import pytest
 import kernelforge
 from kernelforge import BuildError, CacheError
 from kernelforge.compiler import toolchain
+from kernelforge.compiler.buckets import plan_trials
 from kernelforge.compiler.build import Builder
+from kernelforge.compiler.compiling import open_compiler
+from kernelforge.compiler.objects import plan_objects
+from kernelforge.frontend.declaration import Kernel
 from kernelforge.frontend.loader import known_ops
+from kernelforge.progress import SILENT
 from kernelforge.spec import find_specs
 from kernelforge.store.cache import Cache
 from kernelforge.targets import TARGETS
-from tests.helpers import OPS, add_entry, build, cli, cli_json, entry_for, flip, python, serves, write_spec
+from tests.helpers import OPS, add_entry, build, cli, cli_json, flip, python, serves, variants_on, write_spec
 
 GLA = "op: gla_decode, dtypes: float16, shapes: {batch: 1..2, heads: 2, dim_k: 16, dim_v: 16}"
 
@@ -81,26 +85,44 @@ def test_the_built_in_specs_have_current_records(cache):
     assert found == {(False, h100, False), (True, h100, False), (True, "NVIDIA H200", False)}
 
 
+def default_kernels(name, chip):
+    """In one form, each strategy that is the default at an end of a range. A built-in spec has the more real shapes."""
+    op, target = known_ops()[name], TARGETS[chip]
+    built_in = [request.variant for spec in find_specs([]) for request in spec.requests]
+    variant = next(each for each in (*reversed(built_in), *variants_on(chip)) if each.op == name)
+    configs = {
+        config.strategy: config for key in (variant.lowest, variant.highest) for config in [op.untuned(key, target)]
+    }
+    return [Kernel(op.signature.family(variant.highest), config, target) for config in configs.values()]
+
+
 @pytest.mark.slow
-def test_each_op_and_each_family_on_each_gpu_compiles_and_needs_few_libraries(cache, tmp_path):
-    """Every op is built for sm_90a, and the ops of a family share out the other GPUs. `make cross` does all pairs."""
-    others = [name for name in TARGETS if name not in ("sm_90a", "cpu")]
-    keys = {request.variant.op: request.variant.highest for spec in find_specs([]) for request in spec.requests}
-    wanted = {(op, "sm_90a") for op in OPS}
-    for package in {op.package for op in known_ops().values()}:
-        wanted.update(
-            zip(itertools.cycle(op for op in OPS if known_ops()[op].package == package), others, strict=False)
-        )
-    gemm = "op: grouped_gemm, dtypes: bfloat16, options: {layout: tt}, shapes: {rows: 999, groups: 2, n: 8, k: 8}"
-    for chip in ("sm_90a", *others):
-        spec = write_spec(tmp_path, chip, *(entry_for(keys[op]) for op, each in wanted if each == chip), gemm)
-        spec.write_text(f"targets: {chip}\n{spec.read_text()}")
-    cli("build", tmp_path, "--cache", cache)
-    assert {(library.op, library.target) for library in Cache(cache).current().libraries} == wanted
-    for path in (cache / "libraries").iterdir():
+def test_each_op_compiles_for_hopper_and_needs_few_libraries(cache):
+    plans = [plan_trials(known_ops()[op], TARGETS["sm_90a"], default_kernels(op, "sm_90a")) for op in OPS]
+    for binary in Builder(Cache(cache)).link(plans):
+        (path := cache / "library.so").write_bytes(binary)
         dynamic = subprocess.run(["readelf", "-d", path], capture_output=True, text=True, check=True).stdout
         needed = {line.split("[")[1].split(".")[0] for line in dynamic.splitlines() if "NEEDED" in line}
-        assert needed <= {"libc", "libdl", "libpthread", "libtvm_ffi"}
+        assert {"libtvm_ffi"} <= needed <= {"libc", "libdl", "libpthread", "libtvm_ffi"}
+
+
+@pytest.mark.slow
+def test_each_family_compiles_for_each_other_gpu():
+    """The ops of a family take turns. `make cross` builds all pairs, with every form."""
+    families = {}
+    for op in OPS:
+        families.setdefault(known_ops()[op].package, []).append(op)
+    with open_compiler(None, None, SILENT) as compiler:
+
+        def compiled(turn, chip):
+            """A GPU's kernels share one unit, since nvcc spends most of its time on headers."""
+            ops = [names[turn % len(names)] for names in families.values()]
+            plans = [plan for op in ops for plan in plan_objects(known_ops()[op], [default_kernels(op, chip)])]
+            return compiler.compile([wait() for plan in plans for wait in compiler.lower(plan)])
+
+        others = [name for name in TARGETS if name not in ("sm_90a", "cpu")]
+        for future in [compiler.start(compiled, *each) for each in enumerate(others)]:
+            assert future.result().binary.startswith(b"\x7fELF") and len(future.result().kernels) >= len(families)
 
 
 @pytest.mark.slow
