@@ -9,11 +9,13 @@ import transformers
 from click.testing import CliRunner
 
 from kernelforge.cli import main
+from kernelforge.frontend.loader import known_ops
 from kernelforge.integrations.huggingface.engines import VLLM_TYPES
 from kernelforge.integrations.huggingface.model_types import KNOWN_TYPES
 from kernelforge.spec import find_specs, read_spec
 from tests.helpers import ROOT, cli, cli_json
 from tests.test_suggest_model_types import built_text_model, small
+from tests.vllm_plugin import models
 
 _8B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8, "torch_dtype": "bfloat16"}
 LLAMA = {
@@ -54,6 +56,16 @@ def entries(folder, config, *flags, engine="vllm"):
 def test_a_built_in_spec_is_what_suggest_gives_for_its_model(tmp_path, name):
     (spec,) = find_specs([name])
     assert spec.requests == requests_of(cli(*command(tmp_path, BUILT_IN[name])).stdout, tmp_path)
+
+
+@pytest.mark.parametrize("name", models.COUNTERS)
+def test_it_gives_the_ops_and_shapes_that_the_plug_in_is_seen_to_call_in_vllm(tmp_path, name):
+    def families(requests):
+        return {known_ops()[each.variant.op].signature.family(each.variant.highest) for each in requests}
+
+    suggested = families(requests_of(cli(*command(tmp_path, models.CONFIGS[name])).stdout, tmp_path))
+    assert {family.op for family in suggested} == models.COUNTERS[name] - {"decode_batches"}
+    assert suggested <= families(read_spec(models.SPEC).requests)
 
 
 def test_each_op_has_a_few_tuning_points(tmp_path):
