@@ -172,7 +172,8 @@ def _by_channels(p: _Tiling, a: Arguments, pdl: bool) -> None:
         # The previous kernel may still be writing any of them when this one starts.
         T.annotate_restrict_buffers(*a.tensors)
         assume_aligned([part.x for part in a.parts], p.lanes)
-        assume_multiples(a.pool.strides, p.lanes)
+        # The stride of a last axis of one element is never used, and the launcher calls it 1.
+        assume_multiples(a.pool.strides if p.width > 2 else a.pool.strides[:1], p.lanes)
         thread = T.get_thread_binding()
         # Held in registers, since TileLang takes a minute to reason about the divisions in every index.
         b = T.alloc_var("int64", T.cast(block // tiles, "int64"))
