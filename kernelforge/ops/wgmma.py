@@ -18,8 +18,8 @@ _DEPTH = 16  # of one instruction
 _SWIZZLE_128 = 1
 
 
-def alloc_lines(count: int, dtype: str) -> Buffer:
-    lines = T.alloc_shared((count, LINE), dtype)
+def alloc_lines(shape: tuple[int, ...], dtype: str) -> Buffer:
+    lines = T.alloc_shared((*shape, LINE), dtype)
     T.annotate_layout({lines: make_swizzled_layout(lines)})
     return lines
 
@@ -33,14 +33,24 @@ class Operand:
     """
 
     def __init__(
-        self, dtype: str, stages: int, size: int, depth: int, along_depth: bool, name: str, *, by_hand: bool = False
+        self,
+        dtype: str,
+        stages: int,
+        size: int,
+        depth: int,
+        along_depth: bool,
+        name: str,
+        *,
+        by_hand: bool = False,
+        panel: tuple[int, ...] = (),
     ) -> None:
         self.dtype, self.size, self.depth, self.along_depth = dtype, size, depth, along_depth
         self.panel_lines = size if along_depth else depth
         self.stage_lines = size * depth // LINE
         self.vectors = stages * self.stage_lines * LINE // VECTOR
         count = stages * self.stage_lines
-        self.lines = T.alloc_shared((count, LINE), dtype) if by_hand else alloc_lines(count, dtype)
+        shape = (count // self.panel_lines, *panel) if panel else (count,)
+        self.lines = T.alloc_shared((count, LINE), dtype) if by_hand else alloc_lines(shape, dtype)
         self.descriptor = T.alloc_wgmma_desc()
 
     def _line(self, stage: Expr, at: Expr, depth: Expr) -> Expr:

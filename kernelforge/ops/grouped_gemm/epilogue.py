@@ -23,7 +23,7 @@ class Epilogue:
             raise ValueError("the buffers must take turns evenly, or a tile's first piece could overwrite the last")
         self.first_row = warp % (block_m // STRIP) * STRIP
         self.pairs = T.alloc_local((block_n // 4,), "int32")
-        self.staging = alloc_lines(buffers * block_m, p.dtype)
+        self.staging = alloc_lines((buffers * block_m,), p.dtype)
         self.stored = T.alloc_var("int32", init=self.pieces)
         self.group, self.top, self.rows, self.first_piece = (T.alloc_var("int32") for _ in range(4))
 

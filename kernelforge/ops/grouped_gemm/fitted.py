@@ -11,6 +11,7 @@ import functools
 from typing import NamedTuple
 
 import tilelang.language as T
+from tvm import tirx
 
 from kernelforge.frontend.dsl import Buffer, Expr, assume_aligned
 from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, span
@@ -52,6 +53,14 @@ class Knobs(NamedTuple):
         return self.block_n // SLAB * WARPGROUP
 
 
+def _interleaved(p: Product, b: Buffer) -> Buffer:
+    """b with 8 rows of the gate and 8 of up in turns, so that one thread gets both sums of a column."""
+    of_group, of_row, _ = b.strides
+    shape = p.groups, p.width // GATE_ROWS, 2, GATE_ROWS, p.depth
+    strides = of_group, GATE_ROWS * of_row, p.width * of_row, of_row, 1
+    return tirx.decl_buffer(shape, b.dtype, b.name, b.data, strides)
+
+
 @T.meta_class
 class _Pipeline:
     def __init__(self, p: Product, knobs: Knobs, tensors: Tensors, name: str = "ring") -> None:
@@ -59,7 +68,15 @@ class _Pipeline:
         self.rows = Operand(
             p.dtype, knobs.stages, knobs.block_m, knobs.block_k, True, name="rows", by_hand=self.gathers
         )
-        self.weights = Operand(p.dtype, knobs.stages, knobs.block_n, knobs.block_k, p.transpose_b, name="weights")
+        self.weights = Operand(
+            p.dtype,
+            knobs.stages,
+            knobs.block_n,
+            knobs.block_k,
+            p.transpose_b,
+            name="weights",
+            panel=(knobs.block_n // (2 * GATE_ROWS), 2, GATE_ROWS) if p.is_gated else (),
+        )
         self.full = T.alloc_barrier([1 + (_GATHERERS * WARP if self.gathers else 0)] * knobs.stages)
         self.empty = T.alloc_barrier([knobs.workers // WARP] * knobs.stages)
         self.place = Place(knobs.stages, name="place")
@@ -76,16 +93,18 @@ class _Pipeline:
 
     @T.inline
     def _load_weights(self, tile: Tile, depth: Expr) -> None:
-        """With a gate, a few rows of it and of up take turns, so that one thread gets both sums of a column."""
-        p, knobs = self.p, self.knobs
-        wide, deep = self.weights.box_shape(GATE_ROWS if p.is_gated else knobs.block_n)
+        p, knobs, stage = self.p, self.knobs, self.place.stage[0]
+        wide, deep = self.weights.box_shape(knobs.block_n)
         for j, k in T.grid(knobs.block_n // wide, knobs.block_k // deep):
-            left = tile.left + (j % 2 * p.width + j // 2 * wide if p.is_gated else j * wide)
-            self._copy(
-                self.tensors.b[p.in_b(tile.group, span(depth + k * deep, deep), span(left, wide))],
-                self.weights.box(self.place.stage[0], j * wide, k * deep, wide * deep),
-                is_weight=True,
-            )
+            along = span(depth + k * deep, deep)
+            if p.is_gated:
+                eights = span(tile.left // GATE_ROWS, knobs.block_n // (2 * GATE_ROWS))
+                into = self.weights.lines[stage * (knobs.block_k // deep) + k, :, :, :, :]
+                self._copy(_interleaved(p, self.tensors.b)[tile.group, eights, :, :, along], into, is_weight=True)
+            else:
+                into = self.weights.box(stage, j * wide, k * deep, wide * deep)
+                source = self.tensors.b[p.in_b(tile.group, along, span(tile.left + j * wide, wide))]
+                self._copy(source, into, is_weight=True)
 
     @T.inline
     def _load_rows(self, tile: Tile, depth: Expr) -> None:

@@ -9,6 +9,11 @@ from kernelforge.plugin import Config, Key, Target
 _MOST_DIRECT_PAIRS = 128
 #: Above this many times its `block_m` tokens, `direct` is far slower than a sort.
 _MOST_DIRECT_TURNS = 4
+#: For each `block_m` of `direct`: its slices, and for each product its columns and its most steps.
+_DIRECT_TILES = {1: (8, 2, 2, 4, 3), 4: (2, 4, 4, 8, 4), 8: (2, 8, 2, 8, 4)}
+_WARPS, _MOST_WAYS = 8, 10
+#: The sort counts them in shared memory.
+_MOST_EXPERTS = 16384
 
 
 def _is_in_vectors(key: Key) -> bool:
@@ -17,25 +22,26 @@ def _is_in_vectors(key: Key) -> bool:
 
 def _direct(key: Key, block_m: int) -> Config:
     hidden, inner, top_k = map(key.size, ("hidden", "inner", "top_k"))
-    slices = 8 if block_m == 1 else 2
+    slices, up_n, up_steps, down_n, down_steps = _DIRECT_TILES[block_m]
     step_k = slices * 4 * VECTOR
-    up_warps = min(8, math.ceil(hidden / step_k))
-    ways = math.ceil(top_k / math.ceil(top_k / 16))
-    down_warps = max(min(8 // ways, inner // (2 * step_k)), 1)
+    up_warps = min(_WARPS, math.ceil(hidden / step_k))
+    up_steps = min(up_steps, math.ceil(hidden / (up_warps * step_k)))
+    ways = math.ceil(top_k / math.ceil(top_k / _MOST_WAYS))
+    down_warps = max(min(_WARPS // ways, inner // (down_steps * step_k)), 1)
     return Config.of(
         "direct",
         block_m=block_m,
         slices=slices,
-        up_n=2 if block_m == 1 else 8,
-        down_n=4 if block_m == 1 else 8,
+        up_n=up_n,
+        down_n=down_n,
         up_warps=up_warps,
         down_warps=down_warps,
-        up_steps=min(2, math.ceil(hidden / (up_warps * step_k))),
-        down_steps=min(2, math.ceil(inner / (down_warps * step_k))),
-        up_resident=3,
+        up_steps=up_steps,
+        down_steps=min(down_steps, math.ceil(inner / (down_warps * step_k))),
+        up_resident=2 if block_m == 8 else 3 if up_steps > 1 else 4,
         down_resident=2,
         ways=ways,
-        warm=min(inner, 8 * LINE),
+        warm=LINE,
     )
 
 
@@ -54,7 +60,7 @@ def _tiled(strategy: str, lanes: int) -> Config:
 def _for_few(key: Key) -> list[Config]:
     if not _is_in_vectors(key):
         return []
-    return [_direct(key, block_m) for block_m in (1, 4, 8) if block_m * key.size("top_k") <= _MOST_DIRECT_PAIRS]
+    return [_direct(key, block_m) for block_m in _DIRECT_TILES if block_m * key.size("top_k") <= _MOST_DIRECT_PAIRS]
 
 
 def _for_many(key: Key, target: Target) -> list[Config]:
@@ -78,7 +84,9 @@ def _block_m(config: Config) -> int:
 def candidates(family: Key, target: Target) -> list[Config]:
     if not target.is_cuda:
         return [Config.of("portable")]
-    return [] if family.dtype == "float32" else [*_for_few(family), *_for_many(family, target)]
+    if family.dtype == "float32" or family.size("experts") > _MOST_EXPERTS:
+        return []
+    return [*_for_few(family), *_for_many(family, target)]
 
 
 def default(key: Key, target: Target) -> Config:

@@ -1,5 +1,8 @@
 """The launches around the grouped products: sorting the pairs by expert, and adding up each token's."""
 
+import functools
+from collections.abc import Callable
+
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr, assume_aligned, wide
@@ -9,83 +12,139 @@ from kernelforge.ops.moe.problem import Arguments, Problem
 from kernelforge.ops.stores import store_vector
 
 _SORTERS = 1024  # threads
-#: Every block reads all the ids, so more blocks would only load L2.
-_SORTING_BLOCKS = 32
 #: The loads that a thread has in flight.
-_AT_ONCE = 8
+_AT_ONCE = 4
+#: Each block of the sort reads the counts of all the others.
+_MOST_SORTING_BLOCKS = 64
 _ADDERS = 128  # threads
+_ADDED_AT_ONCE = 16
+
+
+def _blocks(p: Problem) -> Expr:
+    return T.min(T.ceildiv(p.pairs, _AT_ONCE * _SORTERS), _MOST_SORTING_BLOCKS)
 
 
 @T.macro
-def _load_experts(p: Problem, ids: Buffer, turn: Expr, given: Buffer) -> None:
-    for at in T.unroll(_AT_ONCE):
-        pair = (turn * _AT_ONCE + at) * _SORTERS + T.get_thread_binding()
-        given[at] = T.if_then_else(pair < T.cast(p.pairs, "int32"), p.of_pair(ids, pair), T.cast(-1, p.id_dtype))
+def _for_each_pair(p: Problem, ids: Buffer, body: Callable[[Expr, Expr], None]) -> None:
+    """Run `body` on each of a block's pairs and its expert."""
+    given = T.alloc_local((_AT_ONCE,), p.id_dtype)
+    pairs = T.alloc_var("int32", T.cast(p.pairs, "int32"))
+    first = T.alloc_var("int32", T.cast(T.get_block_binding(), "int32") * _AT_ONCE * _SORTERS + T.get_thread_binding())
+    expert = T.alloc_var("int32")
+    while first < pairs:
+        for at in T.unroll(_AT_ONCE):
+            given[at] = p.of_pair(ids, T.min(first + at * _SORTERS, pairs - 1))
+        for at in T.unroll(_AT_ONCE):
+            expert = p.expert(given[at])
+            if first + at * _SORTERS < pairs:
+                body(first + at * _SORTERS, expert)
+        first += T.cast(_blocks(p), "int32") * _AT_ONCE * _SORTERS
+
+
+@T.macro
+def _tally(counts: Buffer, pair: Expr, expert: Expr) -> None:
+    if expert >= 0:
+        T.atomic_add(counts[expert], 1)
+
+
+@T.macro
+def _place(p: Problem, next_rows: Buffer, sources: Buffer, places: Buffer, pair: Expr, expert: Expr) -> None:
+    row = T.alloc_var("int32", -1)
+    if expert >= 0:
+        row = T.atomic_add(next_rows[expert], 1, return_prev=True)
+        sources[row] = T.truncdiv(pair, p.top_k)
+    places[pair] = row
+
+
+@T.macro
+def _count(p: Problem, ids: Buffer, counts: Buffer) -> None:
+    """How many of a block's pairs each expert has. `counts` is in shared memory, in whole turns of the threads."""
+    for turn in T.serial(counts.shape[0] // _SORTERS):
+        counts[turn * _SORTERS + T.get_thread_binding()] = 0
+    T.sync_threads()
+    _for_each_pair(p, ids, functools.partial(_tally, counts))
+    T.sync_threads()
+
+
+@T.macro
+def _sum_up_to(value: Expr) -> Expr:
+    """The sum of a warp's values up to and with this lane's."""
+    total = T.alloc_var("int32", value)
+    for level in T.unroll(5):
+        lower = T.shfl_up(total, 1 << level)
+        total += T.Select(T.get_thread_binding() % WARP >= 1 << level, lower, 0)
+    return total
+
+
+@T.macro
+def _find_rows(p: Problem, all_counts: Buffer, counts: Buffer, ends: Buffer) -> None:
+    """Turn `counts` into the row of this block's first pair of each expert."""
+    thread, block = T.get_thread_binding(), T.get_block_binding()
+    warp_sums = T.alloc_shared((WARP,), "int32")
+    reached = T.alloc_var("int32", 0)
+    total = T.alloc_var("int32")
+    earlier = T.alloc_var("int32")
+    end = T.alloc_var("int32")
+    for turn in T.serial(counts.shape[0] // _SORTERS):
+        expert = turn * _SORTERS + thread
+        total = T.if_then_else(_blocks(p) == 1, counts[expert], 0)
+        earlier = 0
+        if _blocks(p) > 1 and expert < p.experts:
+            for other in T.unroll(T.cast(_blocks(p), "int32"), unroll_factor=8):
+                its = all_counts[other, expert]
+                total += its
+                earlier += T.Select(other < block, its, 0)
+        end = _sum_up_to(total)
+        if thread % WARP == WARP - 1:
+            warp_sums[thread // WARP] = end
+        T.sync_threads()
+        of_warp = warp_sums[thread % WARP]
+        up_to_warp = _sum_up_to(of_warp)
+        end += reached + T.shfl_sync(up_to_warp - of_warp, thread // WARP)
+        reached += T.shfl_sync(up_to_warp, WARP - 1)
+        counts[expert] = end - total + earlier
+        if block == 0 and expert < p.experts:
+            ends[expert] = end
+        T.sync_threads()
 
 
 @T.macro
 def sort(p: Problem, ids: Buffer, ends: Buffer, sources: Buffer, places: Buffer, pdl: bool) -> None:
     """Give each pair a row, with each expert's rows together. An id that names no expert gets the row -1.
 
-    `sources` has each row's token, and `places` each pair's row. The order of an expert's rows varies from call to call,
-    but no result does, since a row's sums do not depend on where it is.
+    `sources` has each row's token, and `places` each pair's row. The order of an expert's rows varies from call to
+    call, but no result does, since a row's sums do not depend on where it is.
     """
-    # A block has some experts to itself, and finds where they start by counting, so it waits for no other block.
-    own = min(-(-p.experts // _SORTING_BLOCKS), _SORTERS)
-    with T.Kernel(-(-p.experts // own), threads=_SORTERS) as block:
-        T.annotate_restrict_buffers(ids)
-        T.assume(p.pairs <= MOST_ROWS - _AT_ONCE * _SORTERS)
-        thread, first = T.get_thread_binding(), block * own
-        turns = T.alloc_var("int32", T.ceildiv(T.cast(p.pairs, "int32"), _AT_ONCE * _SORTERS))
-        given = T.alloc_local((_AT_ONCE,), p.id_dtype)
-        # The count of all earlier experts' pairs comes first.
-        counts, next_rows = T.alloc_shared((1 + own,), "int32"), T.alloc_shared((own,), "int32")
-        earlier = T.alloc_var("int32", 0)
-        expert = T.alloc_var("int32")
-        if thread < own:
-            counts[1 + thread] = 0
-        if thread == 0:
-            counts[0] = 0
-        T.sync_threads()
+    padded = -(-p.experts // _SORTERS) * _SORTERS
+    all_counts = T.alloc_global((_MOST_SORTING_BLOCKS, p.experts), "int32")
+    # A single block counts for itself.
+    if _blocks(p) > 1:
+        with T.Kernel(_blocks(p), threads=_SORTERS) as block:
+            counts = T.alloc_shared((padded,), "int32")
+            if pdl:
+                T.pdl_sync()
+                T.pdl_trigger()
+            _count(p, ids, counts)
+            for turn in T.serial(padded // _SORTERS):
+                expert = turn * _SORTERS + T.get_thread_binding()
+                if expert < p.experts:
+                    all_counts[block, expert] = counts[expert]
+    with T.Kernel(_blocks(p), threads=_SORTERS):
+        T.assume(p.pairs <= MOST_ROWS - _MOST_SORTING_BLOCKS * _AT_ONCE * _SORTERS)
+        next_rows = T.alloc_shared((padded,), "int32")
         if pdl:
             T.pdl_trigger()
             T.pdl_sync()
-        for turn in T.serial(turns):
-            _load_experts(p, ids, turn, given)
-            for at in T.unroll(_AT_ONCE):
-                expert = p.expert(given[at])
-                earlier += T.Select(T.And(expert >= 0, expert < first), 1, 0)
-                if expert >= first and expert < first + own:
-                    T.atomic_add(counts[1 + expert - first], 1)
-        earlier = T.warp_reduce_sum(earlier)
-        if thread % WARP == 0 and earlier > 0:
-            T.atomic_add(counts[0], earlier)
-        T.sync_threads()
-        if thread < own and first + thread < p.experts:
-            earlier = 0
-            for each in T.serial(own):
-                earlier += T.Select(each <= thread, counts[each], 0)
-            next_rows[thread] = earlier
-            ends[first + thread] = earlier + counts[1 + thread]
-        T.sync_threads()
-        for turn in T.serial(turns):
-            if turns > 1:
-                _load_experts(p, ids, turn, given)
-            for at in T.unroll(_AT_ONCE):
-                pair = (turn * _AT_ONCE + at) * _SORTERS + thread
-                expert = p.expert(given[at])
-                if expert >= first and expert < first + own:
-                    earlier = T.atomic_add(next_rows[expert - first], 1, return_prev=True)
-                    sources[earlier] = T.truncdiv(pair, p.top_k)
-                    places[pair] = earlier
-                elif expert < 0 and block == 0 and pair < T.cast(p.pairs, "int32"):
-                    places[pair] = -1
+        if _blocks(p) == 1:
+            _count(p, ids, next_rows)
+        _find_rows(p, all_counts, next_rows, ends)
+        _for_each_pair(p, ids, functools.partial(_place, p, next_rows, sources, places))
 
 
 @T.macro
 def add_up(p: Problem, a: Arguments, outputs: Buffer, places: Buffer, lanes: int, pdl: bool) -> None:
     """A thread adds up `lanes` columns of one token, in the order of its choices."""
-    across, at_once = -(-p.hidden // (lanes * _ADDERS)), min(p.top_k, 2 * _AT_ONCE)
+    across, at_once = -(-p.hidden // (lanes * _ADDERS)), min(p.top_k, _ADDED_AT_ONCE)
     with T.Kernel(p.tokens * across, threads=_ADDERS) as block:
         T.annotate_restrict_buffers(outputs, places, a.weights)
         assume_aligned((a.y,), lanes)
