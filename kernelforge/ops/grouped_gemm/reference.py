@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kernelforge.frontend.reference import ARITHMETIC_SLACK
-from kernelforge.ops.grouped_gemm.op import LAYOUTS, VECTOR, layout_of, sums_rows
+from kernelforge.ops.grouped_gemm.op import LAYOUTS, layout_of, sums_rows
+from kernelforge.ops.hardware import VECTOR
 from kernelforge.ops.peers import vllm_module
 from kernelforge.plugin import Key
 from kernelforge.plugin.reference import Inputs, Peer, Reference, Workload, normal
