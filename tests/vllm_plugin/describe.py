@@ -42,12 +42,21 @@ def describe(config, model):
     return next(filter(None, reasons), f"{len(decoder.blocks)} blocks, q_norm: {mixer.q_norm is not None}")
 
 
+def reasons_to_leave_experts(config):
+    from kernelforge.integrations.vllm.experts import reason_to_leave
+
+    compilation = config.compilation_config
+    return [reason_to_leave(compilation.static_forward_context[name]) for name in compilation.static_all_moe_layers]
+
+
 def make_configs(folders):
     from vllm import EngineArgs, distributed
     from vllm.config import set_current_vllm_config
 
     configs = [EngineArgs(model=folder, skip_tokenizer_init=True).create_engine_config() for folder in folders]
-    with tempfile.TemporaryDirectory() as scratch, set_current_vllm_config(configs[0]):
+    # Only a mixture's config makes every group.
+    mixture = next(config for config in configs if config.model_config.is_moe)
+    with tempfile.TemporaryDirectory() as scratch, set_current_vllm_config(mixture):
         distributed.init_distributed_environment(1, 0, f"file://{scratch}/group", 0, "gloo")
         distributed.initialize_model_parallel()
     return configs
@@ -64,6 +73,7 @@ def main(folders):
     found["registered"] = hasattr(WorkerWrapperBase, "kernelforge_counters")
     hooks.check()
     found["models"] = [describe(config, make_model(config)) for config in configs]
+    found["experts"] = [reason for config in configs for reason in reasons_to_leave_experts(config)]
     print(json.dumps(found))
 
 

@@ -24,7 +24,13 @@ _NAMED_OPS = """
     rms_norm_dynamic_per_token_quant rms_norm_per_block_quant
 """
 #: Packages that vLLM imports, for what these tests never do.
-_UNUSED = ("llguidance", "xgrammar", "xgrammar.structural_tag", "xgrammar.openai_tool_call_schema")
+_UNUSED = (
+    "llguidance",
+    "xgrammar",
+    "xgrammar.structural_tag",
+    "xgrammar.openai_tool_call_schema",
+    "vllm.model_executor.layers.mamba.ops.ssd_chunk_scan",
+)
 
 
 class _Anything:
@@ -189,7 +195,7 @@ def _init_device(worker):
 
 def pretend_libraries():
     """Enough to import vLLM's CUDA code."""
-    os.environ.update(PRIVATE)
+    os.environ.update(PRIVATE, VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")
     sys.modules.update({name: _Unused(name) for name in (*_UNUSED, *(f"vllm.{each}" for each in _LIBRARIES))})
     for name in _NAMED_OPS.split():
         torch.library.define(f"_C::{name}", "(Tensor x) -> ()")
@@ -224,7 +230,7 @@ def pretend_libraries():
 
 def pretend_gpu():
     """Enough to run an engine of vLLM 0.26, with the model runner that needs almost no Triton."""
-    os.environ.update(VLLM_USE_V2_MODEL_RUNNER="0", VLLM_DISABLE_SHARED_EXPERTS_STREAM="1")
+    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     pretend_libraries()
     for owner, names in (
         (torch, "Event"),
@@ -259,8 +265,27 @@ def _add_unknown_option():
     FlashAttentionImpl.__init__ = lambda self, *args, temperature=1.0: initialise(self, *args)
 
 
+def _limit_memory(most_tokens):
+    """For the workspace of fused_moe."""
+    from kernelforge.integrations.vllm.plan import Plan
+
+    counted = Plan.counted
+
+    def limited(plan, op):
+        def call(x, *args, **kwargs):
+            if op == "fused_moe" and len(x) > most_tokens:
+                raise torch.OutOfMemoryError
+            return counted(plan, op)(x, *args, **kwargs)
+
+        return call
+
+    Plan.counted = limited
+
+
 if __name__ == "__main__":
     pretend_gpu()
     if os.environ.get("NO_GPU_UNKNOWN_OPTION"):
         _add_unknown_option()
+    if most_tokens := os.environ.get("NO_GPU_MOST_TOKENS"):
+        _limit_memory(int(most_tokens))
     serve(Generator)

@@ -1,6 +1,7 @@
 """The plug-in in real releases of vLLM, with `cpu` kernels and the stand-ins of no_gpu.py."""
 
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -104,6 +105,15 @@ def test_a_mixtures_step_is_taken_and_its_experts_serve_prompts_too(folder, rele
     assert any(each.startswith(line) for each in models.plugin_lines(engine))
 
 
+def test_experts_that_find_no_memory_are_left_from_that_size_on_with_a_warning(folder, release, start):
+    engine = start("mixtral", release, NO_GPU_MOST_TOKENS="8")
+    assert_right(folder / "mixtral", engine)
+    warned = [int(size) for size in re.findall(r"fused_moe found no memory for (\d+) tokens", engine.log())]
+    assert warned
+    assert warned == sorted(set(warned), reverse=True)
+    assert engine.call("counters").keys() == models.COUNTERS["mixtral"]
+
+
 def test_a_compiled_hybrid_is_taken_whole_and_a_first_token_finds_no_old_state(folder, release, start, tmp_path):
     shared = tmp_path / "compiled"
     on = start("qwen3-next", release, eager=False, VLLM_CACHE_ROOT=str(shared))
@@ -157,5 +167,6 @@ def test_it_registers_in_the_newest_release_and_its_hooks_fit(folder, tmp_path):
     assert (qwen3, mistral) == ("3 blocks, q_norm: True", "3 blocks, q_norm: False")
     assert llama == qwen2_moe == "vLLM runs this model through its Transformers backend"
     assert granite.startswith("the model computes aten.mul")
-    for reason in (qwen3_moe, mixtral, qwen3_next):
-        assert reason.startswith("the experts are left, since the hooks do not fit this vLLM")
+    assert not any("blocks" in reason for reason in (qwen3_moe, mixtral, qwen3_next))
+    assert len(found["experts"]) >= 3 + 3 + 5
+    assert all(found["experts"])
