@@ -3,7 +3,6 @@
 import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr
-from kernelforge.ops.hardware import VECTOR as VECTOR
 
 #: TileLang's options for such a kernel.
 BY_HAND = {

@@ -1,8 +1,10 @@
 """A warp's product of a few rows with a few rows of a weight, which go from memory straight into mma.sync's registers.
 
 The order of a sum's terms is free, so each lane loads whole vectors, and x and the weight only have to agree on where
-each term goes. The instruction gives 4 lanes to a row, which would read only 64 bytes of it at a time. So a row of either
-tensor fills several of the instruction's rows, each with another slice of k. Products of different slices are thrown away.
+each term goes.
+
+The instruction gives 4 lanes to a row, which would read only 64 bytes of it at a time. So a row of either tensor fills
+several of the instruction's rows, each with another slice of k. Products of different slices are thrown away.
 """
 
 import tilelang.language as T

@@ -29,7 +29,7 @@ class Operand:
     """Stages of a tile that is `size` by `depth`. A line runs along the axis that is contiguous in the tensor.
 
     A tile that is longer than a line on that axis is a row of panels, one after the other. TileLang swizzles every
-    access, unless it is filled `by_hand`, through `swizzled`.
+    access, unless it is filled `by_hand`, through `swizzled`. With `panel`, a panel's lines have that shape.
     """
 
     def __init__(

@@ -28,6 +28,8 @@ MAIN, MANY, ODD = key_at("bfloat16", 6, 3, 136, 72), key_at("float16", 512, 10, 
 LONG_IDS = MAIN._replace(options=(("id_dtype", "int64"),))
 #: Its sums go round a pipeline's stages several times, and its products have many tiles for each block.
 DEEP = key_at("bfloat16", 20, 4, 2120, 1416)
+#: More experts than the sort has threads. At 30,000 tokens its blocks also take two turns.
+CROWD = key_at("bfloat16", 1100, 9, 16, 8)
 SINGLE = key_at("bfloat16", 1, 1, 1, 1)
 
 shapes = pytest.mark.parametrize("key", [MAIN, MANY, ODD], ids=["main", "512 experts", "odd"])
@@ -191,11 +193,26 @@ def test_out_is_returned_and_what_it_held_is_not_added(fused_moe, device, tokens
     assert torch.equal(out, fused_moe(*inputs))
 
 
+@pytest.mark.parametrize("key", [MANY, ODD], ids=["512 experts", "odd"])
+def test_an_experts_output_may_be_beyond_float16_where_its_share_is_not(results, device, key):
+    x, w13, w2, weights, ids = inputs_for(key, 20, device)
+    inputs = 16 * x, w13, 2048 * w2, weights / 1024, ids
+    (unweighted,) = in_float64(OP, [*inputs[:3], torch.ones_like(weights[:, :1]), ids[:, :1]])
+    assert unweighted.abs().max() > torch.finfo(torch.float16).max
+    assert_all_right(results(key, inputs), key, inputs)
+
+
 @on_gpu
 @pytest.mark.parametrize(
     ("key", "counts"),
-    [(DEEP, (1, 3, 20, 700)), (SINGLE, (1, 2, 300)), (MANY, (257, 1025, 7000)), (MAIN, (255, 256, 257, 1024, 30_000))],
-    ids=["deep", "single", "512 experts", "main"],
+    [
+        (DEEP, (1, 3, 20, 700)),
+        (SINGLE, (1, 2, 300)),
+        (MANY, (257, 1025, 7000)),
+        (MAIN, (255, 256, 257, 1024, 30_000)),
+        (CROWD, (9, 30_000)),
+    ],
+    ids=["deep", "single", "512 experts", "main", "crowd"],
 )
 def test_every_config_is_right_for_long_sums_and_many_tokens(rig_for, device, key, counts):
     for tokens in counts:

@@ -1,8 +1,7 @@
 """The Hopper kernel that fits its tiles to the groups, for nt and nn.
 
 WGMMA takes exactly 64 rows of its first operand, and any multiple of 8 of its second. So here the weights come first,
-and the group's rows second: a group is cut into tiles of like height, and hardly a row is multiplied in vain. Tiles that
-share weights then take like times, so they keep in step and find those weights in L2.
+and the group's rows second: a group is cut into tiles of like height, and hardly a row is multiplied in vain.
 
 Blocks stay resident. One warpgroup loads, and each of the others multiplies 64 rows of the weights.
 """
@@ -14,7 +13,7 @@ import tilelang.language as T
 from tvm import tirx
 
 from kernelforge.frontend.dsl import Buffer, Expr, assume_aligned
-from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, span
+from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, far, span
 from kernelforge.ops.grouped_gemm.problem import Product, Tensors, Tile
 from kernelforge.ops.grouped_gemm.schedule import Tiling, for_each_tile, least_height
 from kernelforge.ops.grouped_gemm.transposed import GATE_ROWS, TransposedEpilogue
@@ -24,7 +23,7 @@ from kernelforge.ops.wgmma import WARPGROUP, Operand, Place, multiply_add_some
 
 PASS_CONFIGS = {**BY_HAND, "tl.disable_loop_unswitching": True}
 _LOADER_REGISTERS, _WORKER_REGISTERS = 56, 224
-#: The loading warps but the first. That one starts the copies by TMA, and the fence before those would wait for its own.
+#: The loading warps but the first, which starts the copies by TMA. The fence before those would wait for its gathers.
 _GATHERERS = 3
 #: The threads that copy one line of a gathered row.
 _LINE_THREADS = LINE // VECTOR
@@ -43,10 +42,10 @@ class Knobs(NamedTuple):
     slab: int
     #: The rows of a in one copy.
     box_m: int
-    #: Blocks on each multiprocessor.
-    resident: int = 1
     #: Whether b leaves L2 first, which suits weights that only one tile reads.
     evict_b: int = 0
+    #: The elements of each row of b that go to L2 at once, in nt with no gate. Memory is faster on longer runs.
+    burst: int = 0
 
     @property
     def workers(self) -> int:
@@ -107,6 +106,16 @@ class _Pipeline:
                 self._copy(source, into, is_weight=True)
 
     @T.inline
+    def _prefetch_burst(self, tile: Tile, depth: Expr) -> None:
+        p, knobs, lane = self.p, self.knobs, T.get_thread_binding() % WARP
+        lines = knobs.burst // LINE
+        ahead = lane % lines * LINE
+        if depth % knobs.burst == 0 and ahead >= knobs.block_k and depth + ahead < p.depth:
+            for turn in T.unroll(knobs.block_n * lines // WARP):
+                row = T.min(tile.left + turn * (WARP // lines) + lane // lines, p.width - 1)
+                T.prefetch_l2(self.tensors.b[far((tile.group, row, depth + ahead))])
+
+    @T.inline
     def _load_rows(self, tile: Tile, depth: Expr) -> None:
         """Rows that are not loaded keep stale values, which reach only rows of the result that are not stored."""
         high = self.knobs.box_m
@@ -123,6 +132,8 @@ class _Pipeline:
         for step in T.serial(self.p.steps(tile, self.knobs.block_k)):
             T.mbarrier_wait_parity(self.empty[self.place.stage[0]], self.place.phase[0] ^ 1)
             self._load_weights(tile, step * self.knobs.block_k)
+            if self.knobs.burst and self.p.transpose_b and not self.p.is_gated:
+                self._prefetch_burst(tile, step * self.knobs.block_k)
             if not self.gathers:
                 self._load_rows(tile, step * self.knobs.block_k)
             T.sync_warp()
@@ -199,9 +210,10 @@ class _Pipeline:
 
 
 @T.macro
-def launch(p: Product, knobs: Knobs, tensors: Tensors, processors: Expr) -> None:
-    workers, blocks = knobs.workers, processors * knobs.resident
-    moves_registers = workers > WARPGROUP and knobs.resident == 1
+def launch(p: Product, knobs: Knobs, tensors: Tensors, blocks: Expr) -> None:
+    """`blocks` is the count of multiprocessors."""
+    workers = knobs.workers
+    moves_registers = workers > WARPGROUP
     has_four_loaders = moves_registers or tensors.sources is not None
     width = knobs.block_n // (2 if p.is_gated else 1)
     with T.Kernel(blocks, threads=workers + (WARPGROUP if has_four_loaders else WARP)) as block:
@@ -209,7 +221,7 @@ def launch(p: Product, knobs: Knobs, tensors: Tensors, processors: Expr) -> None
         assume_aligned((tensors.a, tensors.c), VECTOR)
         if tensors.sources is not None:
             T.assume(tensors.a.shape[0] * tensors.a.strides[0] < 2**31 * VECTOR)
-        T.annotate_min_blocks_per_sm(knobs.resident)
+        T.annotate_min_blocks_per_sm(1)
         thread = T.get_thread_binding()
         # The shuffle shows the compiler that warps branch as one, so it keeps their state in uniform registers.
         warp = T.shfl_sync(thread // WARP, 0)

@@ -41,6 +41,9 @@ _STREAMS_WEIGHTS = (
     _tile("streaming", 64, 64, 128, 3, buffers=1, box_m=16, evict_b=1, resident=2),
     _tile("streaming", 64, 128, 128, 4, buffers=2, box_m=16),
 )
+#: For groups of hundreds of rows, and of about a hundred. fused_moe takes these too.
+FITTED_TALL = _tile("fitted", 256, 128, 64, 4, slab=16, box_m=32)
+FITTED_DEEP = _tile("fitted", 128, 128, 128, 3, slab=16, box_m=16, evict_b=1, burst=256)
 _STREAMS_OUTPUT = _tile("streaming", 64, 128, 64, 3, buffers=2, resident=2)
 
 
@@ -77,7 +80,7 @@ def _configs(family: Key, target: Target) -> list[Config]:
         return [Config.of("portable", block_m=16, block_n=64)]
     if not _takes_tma(family, target):
         return _tiled(family)
-    for_few_rows = [_STREAMS_OUTPUT] if sums_rows(family) else [_DEEP, *_STREAMS_WEIGHTS]
+    for_few_rows = [_STREAMS_OUTPUT] if sums_rows(family) else [FITTED_TALL, FITTED_DEEP, _DEEP, *_STREAMS_WEIGHTS]
     return [_WIDE, _WIDE_PAIRS, *_NARROWER, *for_few_rows, *_tiled(family)]
 
 
@@ -89,7 +92,9 @@ def _default(key: Key, target: Target) -> Config:
         return _tiled(key)[0 if each <= 64 else -1]
     if each <= 16:
         return _STREAMS_OUTPUT if sums_rows(key) else _STREAMS_WEIGHTS[0]
-    return _DEEP if each <= 64 and not sums_rows(key) else _WIDE
+    if sums_rows(key) or each > 1024:
+        return _WIDE
+    return _DEEP if each <= 64 else FITTED_TALL
 
 
 def _view_configs(family: Key, target: Target) -> list[Config]:
@@ -112,7 +117,7 @@ OPS = [
         outputs=("c",),
         takes_out=True,
         tensors=_tensors,
-        strategies=("persistent", "streaming", "tiled", "portable"),
+        strategies=("persistent", "fitted", "streaming", "tiled", "portable"),
         configs=_configs,
         default=_default,
         view_configs=_view_configs,

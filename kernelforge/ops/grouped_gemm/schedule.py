@@ -40,6 +40,14 @@ class Tiling(NamedTuple):
 
 
 @T.macro
+def add_lower_lanes(total: T.Ref) -> None:
+    """Turn each lane's number into the sum of its own and those of the lanes below."""
+    for level in T.unroll(5):
+        lower = T.shfl_up(total, 1 << level)
+        total += T.Select(T.get_thread_binding() % WARP >= 1 << level, lower, 0)
+
+
+@T.macro
 def least_height(tiling: Tiling, ends: Buffer, blocks: Expr) -> Expr:
     """The height at which the tiles are lowest, and still take no more turns of the blocks than at `tiling`'s.
 
@@ -97,9 +105,7 @@ def for_each_tile(tiling: Tiling, ends: Buffer, first: Expr, stride: Expr, body:
 
         tiles = T.Select(mine < p.groups, tiling.down(end - start) * tiling.columns, 0)
         tiles_upto = tiles
-        for level in T.unroll(5):
-            lower = T.shfl_up(tiles_upto, 1 << level)
-            tiles_upto += T.Select(lane >= 1 << level, lower, 0)
+        add_lower_lanes(tiles_upto)
         total = T.shfl_sync(tiles_upto, WARP - 1)
 
         while index < total:

@@ -104,8 +104,9 @@ def _windows(p: Product, sources: Buffer | None, tile: Tile, depth: Expr) -> tup
 
 @T.macro
 def _multiply(p: Product, a_side: _Operand, b_side: _Operand, stage: Expr, sums: Buffer) -> None:
-    a, b = a_side.tiles[stage, :, :], b_side.tiles[stage, :, :]
-    T.gemm(a, b, sums, transpose_A=p.sums_rows, transpose_B=p.transpose_b)
+    T.gemm(
+        a_side.tiles[stage, :, :], b_side.tiles[stage, :, :], sums, transpose_A=p.sums_rows, transpose_B=p.transpose_b
+    )
 
 
 @T.macro

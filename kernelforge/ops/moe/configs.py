@@ -2,7 +2,8 @@
 
 import math
 
-from kernelforge.ops.hardware import LINE, VECTOR
+from kernelforge.ops.grouped_gemm.op import FITTED_DEEP, FITTED_TALL
+from kernelforge.ops.hardware import VECTOR
 from kernelforge.plugin import Config, Key, Target
 
 #: `direct` holds the ids of its tokens in registers.
@@ -14,6 +15,8 @@ _DIRECT_TILES = {1: (8, 2, 2, 4, 3), 4: (2, 4, 4, 8, 4), 8: (2, 8, 2, 8, 4)}
 _WARPS, _MOST_WAYS = 8, 10
 #: The sort counts them in shared memory.
 _MOST_EXPERTS = 16384
+_FITTED_LOW = Config.of("fitted", block_m=32, block_n=64, block_k=256, stages=4, slab=16, box_m=16, evict_b=1)
+_FITTED_MIDDLING = Config.of("fitted", block_m=192, block_n=128, block_k=64, stages=5, slab=16, box_m=32)
 
 
 def _is_in_vectors(key: Key) -> bool:
@@ -41,13 +44,7 @@ def _direct(key: Key, block_m: int) -> Config:
         up_resident=2 if block_m == 8 else 3 if up_steps > 1 else 4,
         down_resident=2,
         ways=ways,
-        warm=LINE,
     )
-
-
-def _fitted(block_m: int, block_n: int, block_k: int, stages: int, **others: int) -> Config:
-    knobs = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "stages": stages, "slab": 16, "box_m": 16}
-    return Config.of("fitted", **knobs | others)
 
 
 def _tiled(strategy: str, lanes: int) -> Config:
@@ -69,12 +66,7 @@ def _for_many(key: Key, target: Target) -> list[Config]:
         return [_tiled("tiled", 1)]
     if target.name != "sm_90a":
         return [_tiled("tiled", VECTOR)]
-    return [
-        _fitted(32, 64, 256, 4, evict_b=1),
-        _fitted(128, 128, 128, 3),
-        _fitted(256, 128, 64, 4, box_m=32),
-        _tiled("tiled", VECTOR),
-    ]
+    return [_FITTED_LOW, FITTED_DEEP, _FITTED_MIDDLING, FITTED_TALL, _tiled("tiled", VECTOR)]
 
 
 def _block_m(config: Config) -> int:

@@ -12,7 +12,7 @@ import tilelang.language as T
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned
 from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, far, gated
 from kernelforge.ops.direct_sums import DirectSums
-from kernelforge.ops.hardware import LINE, VECTOR, WARP
+from kernelforge.ops.hardware import VECTOR, WARP
 from kernelforge.ops.moe.problem import Arguments, Problem
 from kernelforge.ops.vectors import vector_offset
 
@@ -37,8 +37,6 @@ class Knobs(NamedTuple):
     down_resident: int
     #: The pairs that a block of the second product works on at once.
     ways: int
-    #: How much of each row of w2 the first blocks prefetch, in elements.
-    warm: int
 
 
 @T.meta_class
@@ -132,16 +130,13 @@ def _up(p: Problem, knobs: Knobs, a: Arguments, activation: Buffer, pdl: bool) -
 
 @T.macro
 def _prefetch_w2(p: Problem, knobs: Knobs, w2: Buffer, choices: _Choices, left: Expr) -> None:
-    """While the first product ends. The ids are a guess until the wait, and a wrong one only wastes the prefetch."""
-    warp, lines = T.get_thread_binding() // WARP, -(-knobs.warm // LINE)
-    way, threads = warp // knobs.down_warps, knobs.down_warps * WARP
-    if way < choices.tokens[0] * p.top_k:
-        given = T.alloc_var(p.id_dtype, T.atomic_load(choices.of_pair(choices.ids, way), "relaxed"))
-        if p.expert(given) >= 0:
-            for turn in T.serial(-(-knobs.down_n * lines // threads)):
-                at = turn * threads + T.get_thread_binding() % threads
-                if at < knobs.down_n * lines:
-                    T.prefetch_l2(w2[far((given, T.min(left + at // lines, p.hidden - 1), at % lines * LINE))])
+    """The first line of each row, since any more would hold up the first product. Until the wait, an id is a guess."""
+    threads = knobs.down_warps * WARP
+    pair, row = T.get_thread_binding() // threads, T.get_thread_binding() % threads
+    if pair < choices.tokens[0] * p.top_k and row < knobs.down_n:
+        given = T.alloc_var(p.id_dtype, T.atomic_load(choices.of_pair(choices.ids, pair), "relaxed"))
+        if p.expert(given) >= 0 and left + row < p.hidden:
+            T.prefetch_l2(w2[far((given, left + row, 0))])
 
 
 @T.macro

@@ -7,6 +7,7 @@ import tilelang.language as T
 
 from kernelforge.frontend.dsl import Buffer, Expr, assume_aligned, wide
 from kernelforge.ops.by_hand import MOST_ROWS, far
+from kernelforge.ops.grouped_gemm.schedule import add_lower_lanes
 from kernelforge.ops.hardware import WARP
 from kernelforge.ops.moe.problem import Arguments, Problem
 from kernelforge.ops.stores import store_vector
@@ -67,16 +68,6 @@ def _count(p: Problem, ids: Buffer, counts: Buffer) -> None:
 
 
 @T.macro
-def _sum_up_to(value: Expr) -> Expr:
-    """The sum of a warp's values up to and with this lane's."""
-    total = T.alloc_var("int32", value)
-    for level in T.unroll(5):
-        lower = T.shfl_up(total, 1 << level)
-        total += T.Select(T.get_thread_binding() % WARP >= 1 << level, lower, 0)
-    return total
-
-
-@T.macro
 def _find_rows(p: Problem, all_counts: Buffer, counts: Buffer, ends: Buffer) -> None:
     """Turn `counts` into the row of this block's first pair of each expert."""
     thread, block = T.get_thread_binding(), T.get_block_binding()
@@ -85,6 +76,7 @@ def _find_rows(p: Problem, all_counts: Buffer, counts: Buffer, ends: Buffer) -> 
     total = T.alloc_var("int32")
     earlier = T.alloc_var("int32")
     end = T.alloc_var("int32")
+    up_to_warp = T.alloc_var("int32")
     for turn in T.serial(counts.shape[0] // _SORTERS):
         expert = turn * _SORTERS + thread
         total = T.if_then_else(_blocks(p) == 1, counts[expert], 0)
@@ -94,12 +86,14 @@ def _find_rows(p: Problem, all_counts: Buffer, counts: Buffer, ends: Buffer) -> 
                 its = all_counts[other, expert]
                 total += its
                 earlier += T.Select(other < block, its, 0)
-        end = _sum_up_to(total)
+        end = total
+        add_lower_lanes(end)
         if thread % WARP == WARP - 1:
             warp_sums[thread // WARP] = end
         T.sync_threads()
         of_warp = warp_sums[thread % WARP]
-        up_to_warp = _sum_up_to(of_warp)
+        up_to_warp = of_warp
+        add_lower_lanes(up_to_warp)
         end += reached + T.shfl_sync(up_to_warp - of_warp, thread // WARP)
         reached += T.shfl_sync(up_to_warp, WARP - 1)
         counts[expert] = end - total + earlier
