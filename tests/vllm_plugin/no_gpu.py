@@ -163,15 +163,15 @@ def _embed_with_bad_padding(_, layer, tokens):
     from vllm.forward_context import get_forward_context
 
     rows = torch.nn.functional.embedding(tokens, layer.weight)
-    if not torch.compiler.is_compiling():
-        for slots in (get_forward_context().slot_mapping or {}).values():
-            rows[: len(slots)][slots < 0] = torch.nan
+    for slots in get_forward_context().slot_mapping.values():
+        rows[: len(slots)][slots < 0] = torch.nan
     return rows
 
 
 def _graph_call(wrapper, *args, **kwargs):
     """As a real one does, a full graph runs on the tensors and the metadata that it was captured with."""
     from vllm import forward_context
+    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
     context = forward_context.get_forward_context()
     if not wrapper.runtime_mode.name == context.cudagraph_runtime_mode.name == "FULL":
@@ -179,7 +179,8 @@ def _graph_call(wrapper, *args, **kwargs):
     context, args, kwargs = wrapper.concrete_cudagraph_entries.setdefault(
         context.batch_descriptor, (context, args, kwargs)
     )
-    with forward_context.override_forward_context(context):
+    bad_padding = mock.patch.object(UnquantizedEmbeddingMethod, "embedding", _embed_with_bad_padding)
+    with forward_context.override_forward_context(context), bad_padding:
         return wrapper.runnable(*args, **kwargs)
 
 
@@ -243,14 +244,13 @@ def pretend_gpu():
     torch.accelerator.max_memory_allocated = lambda *_: 0
     torch.accelerator.get_memory_info = lambda *_: (0, 0)
     from vllm.compilation.cuda_graph import CUDAGraphWrapper
-    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
     from vllm.v1.attention.backends import flash_attn
     from vllm.v1.worker import block_table, gpu_model_runner, gpu_worker
 
     flash_attn.flash_attn_varlen_func, flash_attn.reshape_and_cache_flash = _flash_attention, _write_cache
     flash_attn.get_scheduler_metadata = lambda **_: torch.ones(1, dtype=torch.int32)
     block_table.BlockTable.compute_slot_mapping = _compute_slots
-    CUDAGraphWrapper.__call__, UnquantizedEmbeddingMethod.embedding = _graph_call, _embed_with_bad_padding
+    CUDAGraphWrapper.__call__ = _graph_call
     gpu_worker.Worker.init_device, gpu_worker.kernel_warmup = _init_device, _Anything
     gpu_worker.Worker._scoped_allocator_max_split = lambda *_, **__: contextlib.nullcontext()
     gpu_model_runner.DeviceMemoryProfiler = gpu_model_runner.graph_capture = _Anything

@@ -70,17 +70,22 @@ def assert_right(folder, engine):
     return sequences
 
 
-def test_a_compiled_engine_takes_every_op_and_leaves_a_stock_graph_in_the_cache(folder, release, start, tmp_path):
+@pytest.mark.parametrize(("name", "attention_layers"), [("qwen3", 3), ("qwen3-next", 2)])
+def test_a_compiled_engine_takes_every_op_and_leaves_a_stock_graph_in_the_cache(
+    folder, release, start, tmp_path, name, attention_layers
+):
     shared = tmp_path / "compiled"
-    on = start("qwen3", release, eager=False, VLLM_CACHE_ROOT=str(shared))
+    on = start(name, release, eager=False, VLLM_CACHE_ROOT=str(shared))
     sequences = models.generate(on)
-    assert on.call("counters").keys() == models.COUNTERS["qwen3"]
+    assert on.call("counters").keys() == models.COUNTERS[name]
     assert any(sequence["cached"] for sequence in sequences)
-    assert "kernelforge: attention (x3): paged_attention took batches of 1..8" in models.plugin_lines(on)
+    assert models.errors(folder / name, models.generate_from_one_token(on)).mean() < models.MOST_MEAN_ERROR
+    taken = f"kernelforge: attention (x{attention_layers}): paged_attention took batches of 1..8"
+    assert taken in models.plugin_lines(on)
     assert models.files_that_call_kernelforge(shared) == []
 
-    off = start("qwen3", None, eager=False, VLLM_CACHE_ROOT=str(shared))
-    models.assert_as_near(folder / "qwen3", sequences, models.generate(off))
+    off = start(name, None, eager=False, VLLM_CACHE_ROOT=str(shared))
+    models.assert_as_near(folder / name, sequences, models.generate(off))
     assert "Directly load AOT compilation" in off.log()
     assert models.plugin_lines(off) == []
 
@@ -112,20 +117,6 @@ def test_experts_that_find_no_memory_are_left_from_that_size_on_with_a_warning(f
     assert warned
     assert warned == sorted(set(warned), reverse=True)
     assert engine.call("counters").keys() == models.COUNTERS["mixtral"]
-
-
-def test_a_compiled_hybrid_is_taken_whole_and_a_first_token_finds_no_old_state(folder, release, start, tmp_path):
-    shared = tmp_path / "compiled"
-    on = start("qwen3-next", release, eager=False, VLLM_CACHE_ROOT=str(shared))
-    sequences = models.generate(on)
-    assert on.call("counters").keys() == models.COUNTERS["qwen3-next"]
-    assert any(sequence["cached"] for sequence in sequences)
-    assert models.errors(folder / "qwen3-next", models.generate_from_one_token(on)).mean() < models.MOST_MEAN_ERROR
-    assert models.files_that_call_kernelforge(shared) == []
-
-    off = start("qwen3-next", None, eager=False, VLLM_CACHE_ROOT=str(shared))
-    models.assert_as_near(folder / "qwen3-next", sequences, models.generate(off))
-    assert "Directly load AOT compilation" in off.log()
 
 
 def test_a_misfit_gets_one_warning_and_graphs_that_serve_prompts_keep_flash_attention(folder, release, start):

@@ -4,11 +4,12 @@ vLLM runs that layer in a custom op that its compiler does not look into, so thi
 layer still runs the shared expert on its own stream, records the routing if asked to, and does the collectives.
 """
 
+import logging
 from typing import Any
 
 import torch
 
-from kernelforge.integrations.vllm import hooks, logger
+from kernelforge.integrations.vllm import hooks
 from kernelforge.integrations.vllm.features import against_experts
 from kernelforge.integrations.vllm.plan import Need, Plan, Rows, words
 
@@ -68,7 +69,7 @@ def _take_routing(plan: Plan, router: Any, dtype: torch.dtype, served: Rows) -> 
     plan.replace(router, "_compute_routing", compute_routing)
 
 
-def _take_products(plan: Plan, routed: Any, served: Rows) -> None:
+def _take_products(plan: Plan, routed: Any, served: Rows, logger: logging.Logger) -> None:
     own, fused_moe = routed.forward_modular, plan.counted("fused_moe")
 
     def forward_modular(
@@ -95,7 +96,7 @@ def _fits(x: torch.Tensor, dtype: torch.dtype, cols: int, served: Rows) -> bool:
     return x.shape[1:] == (cols,) and x.shape[0] in served and x.dtype == dtype and x.is_contiguous()
 
 
-def take_experts(plan: Plan, worker: Any) -> None:
+def take_experts(plan: Plan, worker: Any, logger: logging.Logger) -> None:
     compilation = worker.vllm_config.compilation_config
     for name in compilation.static_all_moe_layers:
         runner = compilation.static_forward_context[name]
@@ -108,4 +109,4 @@ def take_experts(plan: Plan, worker: Any) -> None:
         if routing.served:
             _take_routing(plan, runner.router, runner.moe_config.router_logits_dtype, routing.served)
         if products.served:
-            _take_products(plan, runner.routed_experts, products.served)
+            _take_products(plan, runner.routed_experts, products.served, logger)

@@ -26,7 +26,7 @@ _OPS = (
 _OFF = "kernelforge is off, and vLLM runs as usual: %s"
 
 
-def _make_plan(kernels: Kernels, worker: Any) -> Plan:
+def _make_plan(kernels: Kernels, worker: Any, logger: logging.Logger) -> Plan:
     hooks.check()
     config = worker.vllm_config
     plan = Plan(kernels, config.scheduler_config.max_num_seqs, config.scheduler_config.max_num_batched_tokens)
@@ -44,7 +44,7 @@ def _make_plan(kernels: Kernels, worker: Any) -> Plan:
     kernels.preload(worker.device)
     with torch.inference_mode():
         take_attention(plan, worker)
-        take_experts(plan, worker)
+        take_experts(plan, worker, logger)
         take_step(plan, worker)
         take_heads(plan, worker)
     plan.note_left("prompts", "a batch with more than one token of any sequence runs vLLM's own graph")
@@ -61,7 +61,7 @@ def start(worker: Any, logger: logging.Logger) -> Mapping[str, int]:
         if not set(_OPS) & set(dir(kernels)):
             logger.log(info, _OFF, f"release {kernels.release} has none of {', '.join(_OPS)}")
             return {}
-        plan = _make_plan(kernels, worker)
+        plan = _make_plan(kernels, worker, logger)
     except KernelForgeError as error:
         logger.warning(_OFF, error)
         return {}

@@ -77,7 +77,7 @@ def split_heads(qkv: Any, joined: torch.Tensor, *, is_gated: bool) -> tuple[torc
 
 
 def _read_norm(trace: Trace, *inputs: torch.Tensor) -> tuple[Any, ...]:
-    return trace.expect(GemmaRMSNorm if trace.next_kind is GemmaRMSNorm else RMSNorm, *inputs)
+    return trace.expect(GemmaRMSNorm if trace.is_next(GemmaRMSNorm) else RMSNorm, *inputs)
 
 
 def _read_attention(trace: Trace, positions: torch.Tensor, x: torch.Tensor) -> tuple[SelfAttention, torch.Tensor]:
@@ -85,7 +85,7 @@ def _read_attention(trace: Trace, positions: torch.Tensor, x: torch.Tensor) -> t
     is_gated = (upcoming := trace.next_layer(Attention)) is not None and qkv.num_heads == 2 * upcoming.num_heads
     q, k, v, *gates = split_heads(qkv, joined, is_gated=is_gated)
     q_norm = k_norm = None
-    if trace.next_kind in (RMSNorm, GemmaRMSNorm):
+    if trace.is_next(RMSNorm, GemmaRMSNorm):
         q_norm, q = _read_norm(trace, q)
         k_norm, k = trace.expect(type(q_norm), k)
         if {q.shape[-1], k.shape[-1]} != {qkv.head_size} or q_norm.variance_epsilon != k_norm.variance_epsilon:
@@ -112,7 +112,7 @@ def _read_shared_expert(module: torch.nn.Module, x: torch.Tensor) -> tuple[Mlp, 
     """vLLM's layer calls it, and so the model's own trace does not show it."""
     trace = Trace(module, x.dtype, x)
     mlp, y = _read_mlp(trace, x)
-    if trace.next_kind is not ReplicatedLinear:
+    if not trace.is_next(ReplicatedLinear):
         raise LeftToVllm("the shared expert has no gate")
     layer, logit = trace.expect(ReplicatedLinear, x)
     if layer.output_size != 1:
@@ -124,7 +124,7 @@ def _read_shared_expert(module: torch.nn.Module, x: torch.Tensor) -> tuple[Mlp, 
 
 
 def _read_mixture(trace: Trace, x: torch.Tensor) -> tuple[Mixture, torch.Tensor]:
-    router, logits = trace.expect(ReplicatedLinear, x) if trace.next_kind is ReplicatedLinear else (None, x)
+    router, logits = trace.expect(ReplicatedLinear, x) if trace.is_next(ReplicatedLinear) else (None, x)
     runner, y = trace.expect(hooks.EXPERTS, x, logits)
     if reason := hooks.against(hooks.OF_EXPERTS):
         raise LeftToVllm(f"the experts are left, since {reason}")
@@ -140,13 +140,13 @@ def _read_block(
     trace: Trace, positions: torch.Tensor, x: torch.Tensor, residual: torch.Tensor
 ) -> tuple[Block, torch.Tensor, torch.Tensor]:
     mixer: SelfAttention | DeltaNet
-    if trace.next_kind == hooks.DELTA_NET:
+    if trace.is_next(hooks.DELTA_NET):
         layer, x = trace.expect(hooks.DELTA_NET, x)
         mixer = DeltaNet(layer)
     else:
         mixer, x = _read_attention(trace, positions, x)
     mlp_norm, x, residual = _read_norm(trace, x, residual)
-    mlp, x = _read_mixture(trace, x) if trace.next_kind in (ReplicatedLinear, hooks.EXPERTS) else _read_mlp(trace, x)
+    mlp, x = _read_mixture(trace, x) if trace.is_next(ReplicatedLinear, hooks.EXPERTS) else _read_mlp(trace, x)
     next_norm, x, residual = _read_norm(trace, x, residual)
     return Block(mixer, mlp_norm, mlp, next_norm), x, residual
 
@@ -158,7 +158,7 @@ def read_decoder(backbone: torch.nn.Module, dtype: torch.dtype) -> Decoder:
     embedding, residual = trace.expect(VocabParallelEmbedding, tokens)
     first_norm, x = _read_norm(trace, residual)
     blocks: list[Block] = []
-    while trace.next_kind or not blocks:
+    while trace or not blocks:
         block, x, residual = _read_block(trace, positions, x, residual)
         blocks.append(block)
     trace.expect_end(x)

@@ -167,9 +167,12 @@ class Trace:
             return False
         return torch.equal(self._addresses(given).reshape(ROWS, -1), self._addresses(expected).reshape(ROWS, -1))
 
-    @property
-    def next_kind(self) -> Kind | None:
-        return self._calls[0].kind if self._calls else None
+    def __bool__(self) -> bool:
+        """Whether any call is still to be read."""
+        return bool(self._calls)
+
+    def is_next(self, *kinds: Kind) -> bool:
+        return bool(self._calls) and self._calls[0].kind in kinds
 
     def next_layer(self, kind: Kind) -> Any:
         """Of that kind, among all the calls that are still to be read."""
@@ -177,8 +180,8 @@ class Trace:
 
     def expect(self, kind: Kind, *inputs: torch.Tensor) -> tuple[Any, ...]:
         """The next call's layer, and then its outputs."""
-        if self.next_kind != kind:
-            found = _name(self.next_kind) if self._calls else "nothing"
+        if not self.is_next(kind):
+            found = _name(self._calls[0].kind) if self._calls else "nothing"
             raise LeftToVllm(f"the model calls {found} where a known decoder calls {_name(kind)}")
         call = self._calls.popleft()
         if len(call.inputs) != len(inputs) or not all(map(self._is_same, call.inputs, inputs)):
