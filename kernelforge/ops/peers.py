@@ -1,8 +1,12 @@
-"""Importing the libraries that `bench` times beside the ops, so that they reach nothing outside this machine."""
+"""The libraries that `bench` times beside the ops. They are imported so that they reach nothing off this machine."""
 
 import importlib
 import os
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
+
+Call = Callable[..., Any]
 
 #: By default vLLM sends usage statistics, and finds its own address by probing an outside one.
 _VLLM_VARIABLES = {
@@ -35,3 +39,15 @@ def _imported(name: str, variables: dict[str, str]) -> ModuleType:
     for variable, value in variables.items():
         os.environ.setdefault(variable, value)
     return importlib.import_module(name)
+
+
+def prepared(prepare: Callable[..., Call]) -> Call:
+    """`prepare` takes the op's arguments, and returns the call to time. It runs once for each set of inputs."""
+    by_input: dict[int, Call] = {}
+
+    def call(*inputs: Any, **settings: Any) -> Any:
+        if (address := inputs[0].data_ptr()) not in by_input:
+            by_input[address] = prepare(*inputs, **settings)
+        return by_input[address]()
+
+    return call

@@ -29,7 +29,7 @@ LONG_IDS = MAIN._replace(options=(("id_dtype", "int64"),))
 #: Its sums go round a pipeline's stages several times, and its products have many tiles for each block.
 DEEP = key_at("bfloat16", 20, 4, 2120, 1416)
 #: More experts than the sort has threads. At 30,000 tokens its blocks also take two turns.
-CROWD = key_at("bfloat16", 1100, 9, 16, 8)
+CROWD = key_at("bfloat16", 1100, 9, 64, 32)
 SINGLE = key_at("bfloat16", 1, 1, 1, 1)
 
 shapes = pytest.mark.parametrize("key", [MAIN, MANY, ODD], ids=["main", "512 experts", "odd"])

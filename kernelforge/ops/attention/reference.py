@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kernelforge.ops.attention.op import TYPICAL_LENGTH
-from kernelforge.ops.peers import flashinfer_module, vllm_module
+from kernelforge.ops.peers import Call, flashinfer_module, prepared, vllm_module
 from kernelforge.plugin import Key
 from kernelforge.plugin.reference import Inputs, Peer, Reference, Workload, normal
 
@@ -88,22 +88,11 @@ def _even(length: int, key: Key, generator: torch.Generator) -> Workload:
     return _workload(key, [length] * key.size("batch"), generator)
 
 
-def _planned(plan: Callable[..., Callable[[], Tensor]]) -> Callable[..., Tensor]:
-    """Both peers plan their work once for all the layers of a step, so that is done once here, outside the timing."""
-    plans: dict[int, Callable[[], Tensor]] = {}
-
-    def call(query: Tensor, *others: Tensor, **_: Any) -> Tensor:
-        if query.data_ptr() not in plans:
-            plans[query.data_ptr()] = plan(query, *others)
-        return plans[query.data_ptr()]()
-
-    return call
-
-
 def flash_attention_3() -> Callable[..., Tensor]:
+    """Like FlashInfer, it plans its work once for all the layers of a step, so that is done outside the timing."""
     library = vllm_module("vllm.vllm_flash_attn")
 
-    def plan(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, seq_lens: Tensor) -> Callable[[], Tensor]:
+    def plan(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, seq_lens: Tensor, **_: Any) -> Call:
         (batch, q_heads, head_size), (_, page_size, kv_heads, _) = query.shape, keys.shape
         starts, longest = torch.arange(batch + 1, dtype=torch.int32, device=query.device), int(seq_lens.max())
         sizes = batch, 1, longest, q_heads, kv_heads, head_size
@@ -113,14 +102,14 @@ def flash_attention_3() -> Callable[..., Tensor]:
         settings = {"seqused_k": seq_lens, "block_table": table, "scheduler_metadata": schedule, "causal": True}
         return lambda: library.flash_attn_varlen_func(query, keys, values, 1, starts, longest, fa_version=3, **settings)
 
-    return _planned(plan)
+    return prepared(plan)
 
 
 def flashinfer() -> Callable[..., Tensor]:
     library = flashinfer_module()
     workspace = torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
 
-    def plan(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, seq_lens: Tensor) -> Callable[[], Tensor]:
+    def plan(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, seq_lens: Tensor, **_: Any) -> Call:
         (_, q_heads, head_size), (_, page_size, kv_heads, _) = query.shape, keys.shape
         counts = (seq_lens + page_size - 1) // page_size
         starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
@@ -130,7 +119,7 @@ def flashinfer() -> Callable[..., Tensor]:
         decoder.plan(starts, pages, (seq_lens - 1) % page_size + 1, *sizes, q_data_type=query.dtype)
         return lambda: decoder.run(query, (keys, values), enable_pdl=True)
 
-    return _planned(plan)
+    return prepared(plan)
 
 
 REFERENCES = {

@@ -165,7 +165,7 @@ def _gate(p: _Tiling, gates: Gates, slots: Buffer, b: Expr, head: Expr) -> None:
 @T.macro
 def _by_channels(p: _Tiling, a: Arguments, pdl: bool) -> None:
     T.annotate_pass_configs({"tl.disable_safe_memory_legalize": True})
-    heads = flat_size(a.gates.g) if a.gates else 0
+    heads = flat_size(a.gates.g) if a.gates is not None else 0
     tiles = p.channel_tiles - (-heads // p.threads)
     # A call with no rows is still launched, since its pool is not empty, and the driver wants a block.
     with T.Kernel(T.max(p.batch * tiles, 1), threads=p.threads) as block:
@@ -197,11 +197,11 @@ def _by_channels(p: _Tiling, a: Arguments, pdl: bool) -> None:
                     if thread % p.per_line == 0 and is_in_pool(guess, p.pool_size):
                         for age in T.unroll(p.width - 1):
                             T.prefetch_l2(a.pool[guess, channel, age])
-                if a.gates and has_gates and head < heads:
+                if a.gates is not None and has_gates and head < heads:
                     _prefetch_gates(a.gates, b, head)
             T.pdl_sync()
 
         if has_channels:
             _convolve(p, a, b, channel, guess)
-        if a.gates and has_gates:
+        if a.gates is not None and has_gates:
             _gate(p, a.gates, a.slots, b, head)

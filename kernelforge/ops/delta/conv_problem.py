@@ -75,7 +75,9 @@ class Convolution(Batch):
         super().__init__(family)
         self.family, self._any_strides = family, any_strides
         self.channels, self.width = channels_of(family), family.size("width")
-        strides = size("pool_stride0"), size("pool_stride1") if any_strides else 1, size("pool_stride2")
+        # At a width of 1 the pool is empty, and its strides mean nothing.
+        of_channel = size("pool_stride1") if any_strides or self.width == 1 else 1
+        strides = size("pool_stride0"), of_channel, size("pool_stride2")
         self.pool = T.StridedTensor((self.pool_size, self.channels, self.width - 1), strides, self.dtype)
         self.weight = strided("weight", (self.channels, self.width), self.dtype, 2 if any_strides else 0)
         # Its size is channels, or 0 in a call without it.

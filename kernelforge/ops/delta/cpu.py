@@ -98,7 +98,7 @@ def build_convolution(kernel: "Kernel") -> PrimFunc:
             for b in T.serial(p.batch):
                 slot = slot_of(a.slots, b)
                 convolve(a, a.parts, b, slot)
-                if a.gates:
+                if a.gates is not None:
                     given, rate = T.alloc_local((3,), p.dtype), T.alloc_local((1,), "float32")
                     for head in T.serial(flat_size(a.gates.g)):
                         load_gates(given, rate, a.gates, b, head)

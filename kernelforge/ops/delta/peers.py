@@ -1,29 +1,13 @@
 """What `bench` times beside the three ops. Each peer gets its own layout, which is made outside the timing."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernelforge.ops.peers import vllm_module
+from kernelforge.ops.peers import Call, prepared, vllm_module
 from kernelforge.plugin import Key
 from kernelforge.plugin.reference import Inputs
-
-Call = Callable[..., Any]
-
-
-def _prepared(prepare: Callable[..., Call]) -> Call:
-    """`prepare` takes the op's arguments, and returns the call to time. It runs once for each set of inputs."""
-    by_input: dict[int, Call] = {}
-
-    def call(*inputs: Tensor, **settings: Any) -> Any:
-        if (address := inputs[0].data_ptr()) not in by_input:
-            by_input[address] = prepare(*inputs, **settings)
-        return by_input[address]()
-
-    return call
 
 
 def _with_null_slot(pool: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,7 +33,7 @@ def vllm_packed_decode() -> Call:
         arguments = _packed(q, k, v), a, b, zeros, zeros.to(v.dtype), scale, states, o, indices, l2norm
         return lambda: library.fused_recurrent_gated_delta_rule_packed_decode(*arguments)[0][:, 0]
 
-    return _prepared(prepare)
+    return prepared(prepare)
 
 
 def flash_linear_attention(is_v_first: bool = False) -> Call:
@@ -68,7 +52,7 @@ def flash_linear_attention(is_v_first: bool = False) -> Call:
         }
         return lambda: forward(q, k, v, g=g, beta=beta, **settings)[0][:, 0]
 
-    return _prepared(prepare)
+    return prepared(prepare)
 
 
 def has_vllm_width(key: Key, inputs: Inputs) -> bool:
@@ -83,7 +67,7 @@ def _vllm_conv(x: Tensor, pool: Tensor, weight: Tensor, slots: Tensor, bias: Ten
 
 
 def vllm_conv_update() -> Call:
-    return _prepared(_vllm_conv)
+    return prepared(_vllm_conv)
 
 
 def vllm_conv_of_projections() -> Call:
@@ -93,4 +77,4 @@ def vllm_conv_of_projections() -> Call:
         q, k, v, _a, _b, pool, weight, slots, _a_log, _dt_bias, bias = inputs
         return _vllm_conv(_packed(q, k, v), pool, weight, slots, bias)
 
-    return _prepared(prepare)
+    return prepared(prepare)
