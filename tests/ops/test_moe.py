@@ -10,9 +10,12 @@ from torch.nn import functional
 import kernelforge
 from kernelforge.frontend.loader import known_ops
 from kernelforge.keys import Key
+from kernelforge.spec import find_specs
+from kernelforge.targets import TARGETS
 from kernelforge.tuner.check import compare, in_float64
+from kernelforge.tuner.points import find_points
 from kernelforge.tuner.timing import find_workload
-from tests.helpers import assert_right, assert_sanitized, inputs_at
+from tests.helpers import assert_right, assert_sanitized, inputs_at, write_spec
 from tests.ops.rig import Rig
 
 OP = known_ops()["fused_moe"]
@@ -86,6 +89,17 @@ def test_the_reference_is_the_weighted_sum_of_gated_mlps_whose_gate_rows_come_fi
         gate, up = (w13[ids[token, choice]] @ x[token]).chunk(2)
         want[token] += weights[token, choice] * w2[ids[token, choice]] @ (functional.silu(gate) * up)
     torch.testing.assert_close(OP.reference().compute(x, w13, w2, weights, ids), want)
+
+
+@pytest.mark.parametrize(
+    ("strategies", "tried"), [("[direct, fitted]", {"fitted"}), ("[direct]", {"direct"})], ids=["both", "direct alone"]
+)
+def test_the_tuner_tries_direct_on_many_tokens_only_where_nothing_else_is_allowed(tmp_path, strategies, tried):
+    shapes = "{tokens: 1..4096, experts: 8, top_k: 2, hidden: 64, inner: 64}, tune_at: {tokens: [1, 4096]}"
+    spec = write_spec(tmp_path, "moe", f"op: fused_moe, dtypes: bfloat16, strategies: {strategies}, shapes: {shapes}")
+    few, many = find_points(find_specs([str(spec)]), TARGETS["sm_90a"])
+    assert {config.strategy for config in few.configs} == tried | {"direct"}
+    assert {config.strategy for config in many.configs} == tried
 
 
 @pytest.mark.parametrize("workload", OP.reference().workloads)
