@@ -19,6 +19,34 @@ class BuiltinOps:
             y: [..., cols]
         """
 
+    def causal_conv1d_update(
+        self,
+        x: Tensor,
+        pool: Tensor,
+        weight: Tensor,
+        slots: Tensor,
+        bias: Tensor | None = None,
+        *,
+        silu: bool | None = True,
+    ) -> Tensor:
+        """One decode step of a causal convolution of each channel. pool[slots] holds the earlier inputs, oldest
+        first, and takes in x. A slot outside the pool is padding: it touches no state, and its row of each output
+        is zero.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            x: [batch, channels]
+            pool: [pool_size, channels, width - 1], written in place
+            weight: [channels, width]
+            slots: [batch], int32 or int64
+            bias: [channels], may be None
+            silu: True or False or None
+
+        Returns:
+            y: [batch, channels]
+        """
+
     def div(self, a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
         """a / b, element by element. b has the shape of a, or is a row, a column or one element.
 
@@ -48,6 +76,99 @@ class BuiltinOps:
             offset: a number or None
         """
 
+    def fused_moe(
+        self, x: Tensor, w13: Tensor, w2: Tensor, weights: Tensor, ids: Tensor, *, out: Tensor | None = None
+    ) -> Tensor:
+        """For each token, the weighted sum of the gated MLPs of its experts. An id of no expert adds nothing.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            x: [tokens, hidden]
+            w13: [experts, 2 * inner, hidden]
+            w2: [experts, hidden, inner]
+            weights: [tokens, top_k], may also be float32
+            ids: [tokens, top_k], int32 or int64
+            out: a tensor to write y to, which is then returned
+
+        Returns:
+            y: [tokens, hidden]
+        """
+
+    def gated_delta_decode(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        pool: Tensor,
+        slots: Tensor,
+        *,
+        scale: float | None = None,
+        l2norm: bool | None = False,
+    ) -> Tensor:
+        """One decode step of the gated delta rule on the states pool[slots], in place. A scale of None means dim_k
+        ** -0.5. A slot outside the pool is padding: it touches no state, and its row of each output is zero.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            q: [batch, k_heads, dim_k]
+            k: [batch, k_heads, dim_k]
+            v: [batch, v_heads, dim_v]
+            g: [batch, v_heads], may also be float32
+            beta: [batch, v_heads], may also be float32
+            pool: [pool_size, v_heads, dim_v, dim_k], may also be float32, written in place
+            slots: [batch], int32 or int64
+            scale: a number or None
+            l2norm: True or False or None
+
+        Returns:
+            o: [batch, v_heads, dim_v]
+        """
+
+    def gated_delta_inputs(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor,
+        pool: Tensor,
+        weight: Tensor,
+        slots: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
+        bias: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """The inputs of gated_delta_decode: causal_conv1d_update with SiLU on the channels of q, k and v, g =
+        -exp(a_log) * softplus(a + dt_bias), and beta = sigmoid(b). A slot outside the pool is padding: it touches
+        no state, and its row of each output is zero.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            q: [batch, k_heads, dim_k]
+            k: [batch, k_heads, dim_k]
+            v: [batch, k_heads, group, dim_v]
+            a: [batch, k_heads, group]
+            b: [batch, k_heads, group]
+            pool: [pool_size, k_heads * (2 * dim_k + group * dim_v), width - 1], written in place
+            weight: [k_heads * (2 * dim_k + group * dim_v), width]
+            slots: [batch], int32 or int64
+            a_log: [k_heads * group], may also be float32
+            dt_bias: [k_heads * group]
+            bias: [k_heads * (2 * dim_k + group * dim_v)], may be None
+
+        Returns:
+            q_out: [batch, k_heads, dim_k]
+            k_out: [batch, k_heads, dim_k]
+            v_out: [batch, k_heads * group, dim_v]
+            g: [batch, k_heads * group], may also be float32
+            beta: [batch, k_heads * group], may also be float32
+        """
+
     def gated_linear(self, x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Tensor:
         """silu(x @ gate.T) * (x @ up.T), where weight holds the rows of gate and then those of up.
 
@@ -60,6 +181,24 @@ class BuiltinOps:
 
         Returns:
             y: [..., n]
+        """
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Tensor, *, eps: float | None = 1e-06, out: Tensor | None = None
+    ) -> Tensor:
+        """rms_norm(x, weight) * silu(gate), which is rounded once.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            x: [..., cols]
+            gate: [..., cols]
+            weight: [cols]
+            eps: a number or None
+            out: a tensor to write y to, which is then returned; it may be exactly x
+
+        Returns:
+            y: [..., cols]
         """
 
     def gelu_and_mul(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -309,9 +448,11 @@ class BuiltinOps:
         *,
         is_neox: bool = True,
         eps: float | None = 1e-06,
+        offset: float | None = 0.0,
     ) -> None:
-        """Normalise each head of query and key where a weight is given, rotate both in place, and store key and
-        value in the caches at slots. A slot is page * page_size + offset. One outside the caches stores nothing.
+        """Normalise each head of query and key where a weight is given, with offset added to that weight. Then
+        rotate both in place, and store key and value in the caches at slots. A slot is page * page_size plus a
+        place in that page. One outside the caches stores nothing.
 
         The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
 
@@ -328,6 +469,7 @@ class BuiltinOps:
             k_norm: [head_size], may be None
             is_neox: True or False
             eps: a number or None
+            offset: a number or None
         """
 
     def rotary_embedding(
@@ -345,6 +487,23 @@ class BuiltinOps:
             head_size: the size of that dimension
             cos_sin_cache: [table_rows, rotary_dim], may also be float32
             is_neox: True or False
+        """
+
+    def sigmoid_gate(
+        self, x: Tensor, gate: Tensor, addend: Tensor | None = None, *, out: Tensor | None = None
+    ) -> Tensor:
+        """x * sigmoid(gate), plus addend if it is given. gate has the shape of x, or one number for each row.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            x: [..., cols]
+            gate: [..., cols] or [..., 1]
+            addend: [..., cols], may be None
+            out: a tensor to write y to, which is then returned; it may be exactly x or addend
+
+        Returns:
+            y: [..., cols]
         """
 
     def silu_and_mul(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -372,4 +531,20 @@ class BuiltinOps:
 
         Returns:
             y: [..., cols]
+        """
+
+    def topk_softmax(self, logits: Tensor, top_k: int, *, renormalize: bool | None = True) -> tuple[Tensor, Tensor]:
+        """The top_k largest values of each row's softmax, largest first, and the experts that have them. The lower
+        id wins a tie. With renormalize, each row of weights is divided by its sum.
+
+        The tensors are on one device and, unless noted, of one dtype: float16, bfloat16 or float32.
+
+        Args:
+            logits: [tokens, experts]
+            top_k: the size of that dimension
+            renormalize: True or False or None
+
+        Returns:
+            weights: [tokens, top_k], may also be float32
+            ids: [tokens, top_k], int32
         """

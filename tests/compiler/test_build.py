@@ -76,13 +76,8 @@ def test_order_folder_and_jobs_do_not_change_the_bytes(tmp_path, chip):
 
 def test_the_built_in_specs_have_current_records(cache):
     planned = Builder(Cache(cache)).plan([(spec, TARGETS["sm_90a"]) for spec in find_specs([])])
-    buckets = [(item, bucket) for served in planned.values() for item in served for bucket in item.buckets]
-    found = {
-        (item.spec.startswith(("llama", "qwen")), each.choice.tuned_on, each.choice.stale) for item, each in buckets
-    }
-    h100 = "NVIDIA H100 80GB HBM3"
-    # Llama-3-8B's activation has a shape of the spec `gated`.
-    assert found == {(False, h100, False), (True, h100, False), (True, "NVIDIA H200", False)}
+    choices = [bucket.choice for served in planned.values() for item in served for bucket in item.buckets]
+    assert {(choice.tuned_on, choice.stale) for choice in choices} == {("NVIDIA H100 80GB HBM3", False)}
 
 
 def default_kernels(name, chip):

@@ -92,9 +92,8 @@ def _default(key: Key, target: Target) -> Config:
         return _tiled(key)[0 if each <= 64 else -1]
     if each <= 16:
         return _STREAMS_OUTPUT if sums_rows(key) else _STREAMS_WEIGHTS[0]
-    if sums_rows(key) or each > 1024:
-        return _WIDE
-    return _DEEP if each <= 64 else FITTED_TALL
+    # Not `fitted`: a record that never tried the default's strategy would be passed over.
+    return _DEEP if each <= 64 and not sums_rows(key) else _WIDE
 
 
 def _view_configs(family: Key, target: Target) -> list[Config]:
