@@ -92,7 +92,7 @@ def flash_attention_3() -> Callable[..., Tensor]:
     """Like FlashInfer, it plans its work once for all the layers of a step, so that is done outside the timing."""
     library = vllm_module("vllm.vllm_flash_attn")
 
-    def plan(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, seq_lens: Tensor, **_: Any) -> Call:
+    def plan(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, seq_lens: Tensor, **_settings: Any) -> Call:
         (batch, q_heads, head_size), (_, page_size, kv_heads, _) = query.shape, keys.shape
         starts, longest = torch.arange(batch + 1, dtype=torch.int32, device=query.device), int(seq_lens.max())
         sizes = batch, 1, longest, q_heads, kv_heads, head_size
@@ -109,7 +109,7 @@ def flashinfer() -> Callable[..., Tensor]:
     library = flashinfer_module()
     workspace = torch.zeros(128 << 20, dtype=torch.uint8, device="cuda")
 
-    def plan(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, seq_lens: Tensor, **_: Any) -> Call:
+    def plan(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, seq_lens: Tensor, **_settings: Any) -> Call:
         (_, q_heads, head_size), (_, page_size, kv_heads, _) = query.shape, keys.shape
         counts = (seq_lens + page_size - 1) // page_size
         starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0)).int()
