@@ -157,17 +157,18 @@ class DirectFp8Sums(DirectSums):
     def _multiply(self, step: Expr, load: Expr) -> None:
         for at in T.unroll(self.pairs * 4):
             self.unscaled[at] = 0
+        scale = self.factors[step, load * self.parts // self.across]
         for word in T.unroll(_WORDS):
             for half in T.unroll(2):
-                self.b[half] = self.widening.pair(self.weights[(step * self.across + load) * _WORDS + word], half)
+                values = self.weights[(step * self.across + load) * _WORDS + word]
+                self.b[half] = self.widening.pair(values, half, self.widening.power(scale))
             for pair in T.unroll(self.pairs):
                 for at in T.unroll(4):
                     row_load = step * self.down + T.min(2 * pair + at % 2, self.down - 1)
                     self.a[at] = self.rows[row_load * 2 * _WORDS + 2 * word + at // 2]
                 warp_multiply_add(self.dtype, self.a, 0, self.b, 0, self.unscaled, pair * 4)
         for at in T.unroll(self.down * 2):
-            factor = self.factors[step, load * self.parts // self.across]
-            self.sums[self.first_sum(at // 2, load) + at % 2] += factor * self.unscaled[at]
+            self.sums[self.first_sum(at // 2, load) + at % 2] += self.widening.rest(scale) * self.unscaled[at]
 
     @T.inline
     def add_turn(self, x: Buffer, weight: Buffer, turn: Expr, k: int, warps: int, own_k: Expr, live_rows: Expr) -> None:

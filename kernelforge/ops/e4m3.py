@@ -50,7 +50,11 @@ def weight_at(weight: Buffer, scales: Buffer | None, *index: Expr) -> Expr:
 
 
 class Widening(NamedTuple):
-    """How a GPU turns FP8 values into the 16-bit operands of its tensor cores."""
+    """How a GPU turns FP8 values into the 16-bit operands of its tensor cores.
+
+    Times a bfloat16, a bare FP8 value could leave float32's range where the scaled one does not. So it takes its
+    scale's power of two as it is widened, which is exact, and the sums take the rest. A float16 has no such range.
+    """
 
     dtype: str
     has_instruction: bool
@@ -58,6 +62,21 @@ class Widening(NamedTuple):
     @staticmethod
     def on(target: "Target", dtype: str) -> "Widening":
         return Widening(dtype, target.capability >= FP8_CAPABILITY)
+
+    def _exponent(self, scale: Expr) -> Expr:
+        """A scale's bits of exponent, held to where every FP8 value times that power of two is a normal bfloat16."""
+        bits = T.reinterpret(scale, "uint32") & T.uint32(0xFF << 23)
+        return T.min(T.max(bits, T.uint32((127 - 117) << 23)), T.uint32((127 + 119) << 23))
+
+    def power(self, scale: Expr) -> Expr:
+        """The part of a scale that `pair` takes, as two bfloat16 in a word."""
+        return T.call_pure_extern("uint32", "__byte_perm", self._exponent(scale), 0, 0x3232)
+
+    def rest(self, scale: Expr) -> Expr:
+        """The part of a scale that the sums must be multiplied by."""
+        if self.dtype == "float16":
+            return scale
+        return scale * T.reinterpret(T.uint32((2 * 127) << 23) - self._exponent(scale), "float32")
 
     def _as_float16(self, word: Expr, half: Expr) -> Expr:
         two = word >> T.cast(16 * half, "uint32")
@@ -70,7 +89,7 @@ class Widening(NamedTuple):
         bits = spread & signs | (unsigned | (unsigned + 0x01000100) & signs) >> 1
         return T.reinterpret(bits, "float16x2") * T.Broadcast(T.float16(2**8), 2)
 
-    def pair(self, word: Expr, half: Expr) -> Expr:
+    def pair(self, word: Expr, half: Expr, power: Expr) -> Expr:
         """The first or the second two of a word's four values, as a word."""
         halves = self._as_float16(word, half)
         if self.dtype == "float16":
@@ -78,7 +97,8 @@ class Widening(NamedTuple):
         # Hopper's conversion from float16 to bfloat16 is a slow one. A float32's upper half needs no rounding here.
         both = T.reinterpret(T.cast(halves, "float32x2"), "uint32x2")
         low, high = (T.Shuffle([both], [at]) for at in (0, 1))
-        return T.call_pure_extern("uint32", "__byte_perm", low, high, 0x7632)
+        bare = T.call_pure_extern("uint32", "__byte_perm", low, high, 0x7632)
+        return T.reinterpret(T.reinterpret(bare, "bfloat16x2") * T.reinterpret(power, "bfloat16x2"), "uint32")
 
 
 @T.meta_class

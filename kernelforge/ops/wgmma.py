@@ -191,6 +191,34 @@ def multiply_part(a: Operand, b: Operand, stage: Expr, slab: Expr, first: Expr, 
     T.warpgroup_fence_operand(sums)
 
 
+@T.macro
+def multiply_held(held: Buffer, b: Operand, stage: Expr, sums: Buffer) -> None:
+    """Start replacing `sums` by a stage's product with an operand in registers, which lies there as for mma.sync."""
+    depth = 2 * b.vector  # of one instruction
+    T.warpgroup_fence_operand(held)
+    T.warpgroup_fence_operand(sums)
+    T.warpgroup_arrive()
+    for part in T.unroll(b.depth // depth):
+        T.ptx_wgmma_rs(
+            "float32",
+            f"m{SLAB}n{b.size}k{depth}",
+            b.along_depth,
+            TYPE_NAMES[b.dtype],
+            TYPE_NAMES[b.dtype],
+            "fp32",
+            held.data,
+            4 * part,
+            b.descriptor.data,
+            b.offset(stage, 0, part * depth),
+            sums.data,
+            0,
+            T.Select(part > 0, 1, 0),
+            1,
+            1,
+        )
+    T.warpgroup_commit_batch()
+
+
 def _with_least_size(issue: Callable[[int], None], needed: Expr, sizes: Sequence[int]) -> None:
     """Branches that bisect the sizes. This is no macro, since one that calls itself loses track of its names."""
     if len(sizes) == 1:

@@ -160,6 +160,16 @@ def test_a_weight_times_its_scale_need_not_fit_in_16_bits(outputs, device, key, 
         assert_all_right(outputs, sized, named)
 
 
+@pytest.mark.parametrize("key", [key for key in KEYS if key.op != "gemm_fp8" and key.dtype == "bfloat16"], ids=name_of)
+@pytest.mark.parametrize("factor", [2.0**-122, 2.0**126], ids=["huge x", "tiny x"])
+def test_x_times_a_bare_weight_need_not_fit_in_float32(outputs, device, key, factor):
+    for rows in row_counts(key):
+        named = named_inputs(sized := with_rows(key, rows), device)
+        named["x"] /= factor
+        named[FACTORS[key.op][1]] *= factor
+        assert_all_right(outputs, sized, named)
+
+
 @pytest.mark.parametrize("key", [key for key in KEYS if key.op in ("linear_fp8", "gemm_fp8")], ids=name_of)
 def test_the_largest_numbers_add_up_exactly_and_overflow_only_the_result(outputs, device, key):
     dtype = getattr(torch, key.dtype)

@@ -10,7 +10,7 @@ from kernelforge.ops.grouped_gemm.fitted import Knobs, OverTiles, Pipeline
 from kernelforge.ops.grouped_gemm.problem import Product, Tensors, Tile
 from kernelforge.ops.grouped_gemm.transposed import TransposedEpilogue
 from kernelforge.ops.hardware import GROUP, WARP
-from kernelforge.ops.widened_sums import STRIP, Group, WidenedSums
+from kernelforge.ops.widened_sums import STRIP, Elements, Group, WarpSums
 
 
 @T.meta_class
@@ -19,13 +19,13 @@ class WideningPipeline(Pipeline):
         super().__init__(p, knobs, tensors)
         self.widening = widening
 
-    def _group(self, warp: Expr, first: Expr, scales: HeldScales, number: Expr) -> Group:
+    def _operands(self, warp: Expr, first: Expr, scales: HeldScales, number: Expr) -> tuple[Group, Elements]:
         stage, first_row = self.place.stage[0] % self.knobs.stages, warp % (self.knobs.block_n // STRIP) * STRIP
-        return Group(
+        group = Group(
             lambda row, depth: self.weights.vector_at(stage, first_row + row, depth, first),
-            lambda row, depth: self.rows.vector_at(stage, row, depth, first),
             lambda eight: scales.at(number, eight % self.p.parts),
         )
+        return group, functools.partial(self.rows.vector_at, stage, first=first)
 
     @T.inline
     def work(self, warp: Expr, out: TransposedEpilogue, over_tiles: OverTiles) -> None:
@@ -34,7 +34,7 @@ class WideningPipeline(Pipeline):
     @T.inline
     def _multiply(self, warp: Expr, out: TransposedEpilogue, tile: Tile) -> None:
         p, place, per_stage = self.p, self.place, self.knobs.block_k // GROUP
-        product = WidenedSums(self.widening, 1, self.knobs.block_m, name="product")
+        product = WarpSums(self.widening, self.knobs.block_m, name="product")
         scales = HeldScales(p.parts, name="scales")
         height = T.alloc_var("int32", tile.bottom - tile.top)
         product.clear()
@@ -43,7 +43,7 @@ class WideningPipeline(Pipeline):
             T.mbarrier_wait_parity(self.full[place.stage[0]], place.phase[0])
             for each in T.unroll(per_stage):
                 if p.depth % self.knobs.block_k == 0 or (step * per_stage + each) * GROUP < p.depth:
-                    product.add(self._group(warp, each * GROUP, scales, step * per_stage + each), height)
+                    product.add(*self._operands(warp, each * GROUP, scales, step * per_stage + each), height)
             T.sync_warp()
             if T.get_thread_binding() % WARP == 0:
                 T.mbarrier_arrive(self.empty[place.stage[0]])

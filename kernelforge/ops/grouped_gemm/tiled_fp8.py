@@ -13,7 +13,7 @@ from kernelforge.ops.grouped_gemm.schedule import Tiling, for_each_tile
 from kernelforge.ops.grouped_gemm.stages import Stages, Window, rows_window, run_stages
 from kernelforge.ops.hardware import FP8, GROUP, WARP
 from kernelforge.ops.vectors import same_bytes
-from kernelforge.ops.widened_sums import EIGHT, STRIP, Group, WidenedSums
+from kernelforge.ops.widened_sums import EIGHT, STRIP, Elements, Group, WarpSums
 
 
 class Knobs(NamedTuple):
@@ -38,7 +38,7 @@ class _Sums:
         self.a = Stages(p.dtype, knobs.stages, knobs.threads, (knobs.block_m, GROUP), knobs.lanes, name="a")
         b_lanes = same_bytes(knobs.lanes, tensors.b)
         self.b = Stages(FP8, knobs.stages, knobs.threads, (knobs.block_n, GROUP), b_lanes, name="b")
-        self.product = WidenedSums(widening, 1, knobs.block_m, name="product")
+        self.product = WarpSums(widening, knobs.block_m, name="product")
         self.scales = HeldScales(p.parts, name="scales")
 
     def _interleaved(self, row: Expr) -> Expr:
@@ -54,17 +54,17 @@ class _Sums:
             (self.b, self.tensors.b, of_b._replace(source=self._interleaved) if p.is_gated else of_b),
         ]
 
-    def _group(self, step: Expr, stage: Expr) -> Group:
-        return Group(
+    def _operands(self, step: Expr, stage: Expr) -> tuple[Group, Elements]:
+        group = Group(
             lambda row, depth: self.b.tiles[stage, self.first_row + row, depth],
-            lambda row, depth: self.a.tiles[stage, row, depth],
             lambda eight: self.scales.at(step, eight % self.p.parts),
         )
+        return group, lambda row, depth: self.a.tiles[stage, row, depth]
 
     @T.inline
     def multiply(self, step: Expr, stage: Expr) -> None:
         self.scales.fetch(step, self.p.scale_reader(self.tensors.b_scales, self.tile))
-        self.product.add(self._group(step, stage), self.tile.bottom - self.tile.top)
+        self.product.add(*self._operands(step, stage), self.tile.bottom - self.tile.top)
 
     @T.inline
     def store(self) -> None:

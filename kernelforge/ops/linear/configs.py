@@ -17,9 +17,9 @@ _PROCESSORS_IN_FOURS = 112
 _WARM = 4 << 20
 _WIDEST_TILE = 128
 _WIDEST_FP8_TILE = 192
-_MOST_STAGES = 32
-#: The strips of 16 rows of an FP8 weight that a multiprocessor works on at once.
-_MOST_STRIPS = 16
+_MOST_STAGES, _MOST_WAYS = 32, 8
+#: The warps that widen an FP8 weight on a multiprocessor. With more than 8 rows of x, they need more registers.
+_MOST_LOW_WARPS, _MOST_WARPS = 16, 12
 #: The least k that is worth splitting.
 _LEAST_SPLIT = 1024
 
@@ -80,9 +80,9 @@ def _room(resident: int) -> int:
     return 2 * HALF_OF_SHARED_BYTES // resident - 4096
 
 
-def _staged_config(key: Key, knobs: dict[str, int], splits: int, resident: int) -> Config:
+def _staged_config(key: Key, knobs: dict[str, int], splits: int, resident: int, total: int = _WARM) -> Config:
     rows_at_once = min(_weight_rows(key) * splits, parts_of(key) * knobs["block_n"] * resident * _PROCESSORS)
-    warm = _warm(key, rows_at_once, math.ceil(key.size("k") / splits))
+    warm = _warm(key, rows_at_once, math.ceil(key.size("k") / splits), total)
     return Config.of("staged", **knobs, splits=splits, resident=resident, warm=warm)
 
 
@@ -100,39 +100,46 @@ def _staged(key: Key, block_m: int, splits: int, resident: int, *, deep: bool = 
     return _staged_config(key, knobs, splits, resident)
 
 
-def _staged_fp8(key: Key, block_m: int, splits: int, resident: int, *, deep: bool = False) -> Config:
-    """As `_staged`. Every warp reads all the rows of x, so with many of those it takes more rows of the weight."""
-    strips = 1 if block_m <= 16 else 2
-    block_n = _block_n(key, splits, resident, _WIDEST_FP8_TILE // resident, strips * 16 // parts_of(key))
+def _staged_fp8(
+    key: Key, block_m: int, splits: int, resident: int = 1, *, wgmma: bool = False, warm: int = _WARM // 2
+) -> Config:
+    """As `_staged`. It has as many warps as have their registers, if each then has a group at hand and one coming."""
+    block_n = _block_n(key, splits, resident, _WIDEST_FP8_TILE // resident, (SLAB if wgmma else 16) // parts_of(key))
     width = parts_of(key) * block_n
     group_bytes = (width + 2 * block_m) * LINE_BYTES
     groups = min(_room(resident) // group_bytes, _MOST_STAGES)
-    per_stage = 2 if groups >= 8 else 1
-    # As many warps as have the registers that they need, if each then has a group to work on and one on its way.
-    most_ways = min(_MOST_STRIPS // resident // (width // 16), groups // 2)
-    ways = next(each for each in (8, 4, 2, 1) if each <= max(most_ways, 1))
-    even = max(ways, per_stage)
-    groups = groups // even * even
-    if resident == 1 and not deep:
-        groups = min(_up_to_multiple(max(HALF_OF_SHARED_BYTES // group_bytes + 1, 4 * per_stage), even), groups)
-    knobs = {"block_m": block_m, "block_n": block_n, "block_k": per_stage * GROUP, "stages": groups // per_stage}
-    return _staged_config(key, knobs | {"strips": strips, "ways": ways}, splits, resident)
+    warps = _MOST_LOW_WARPS if block_m == 8 else _MOST_WARPS
+    most_ways = max(min(warps // resident // (width // 16), groups // 2, _MOST_WAYS), 1)
+    ways = most_ways if wgmma else 1 << most_ways.bit_length() - 1
+    per_stage = 1 if wgmma or ways == 1 else 2
+    if resident == 1 and block_m <= 16:
+        groups = min(_up_to_multiple(max(HALF_OF_SHARED_BYTES // group_bytes + 1, 4 * ways), ways), groups)
+    stages = groups // ways * ways // per_stage
+    knobs = {"block_m": block_m, "block_n": block_n, "block_k": per_stage * GROUP, "stages": stages}
+    return _staged_config(key, knobs | {"ways": ways, "wgmma": int(wgmma)}, splits, resident, warm)
 
 
 def _staged_fp8_choices(key: Key, block_m: int) -> list[Config]:
-    """The likeliest first. Warps split k within a block, so a cluster need do it only to save reading x."""
-    rows, is_low = _weight_rows(key), block_m <= 16
-    if key.size("k") < _LEAST_SPLIT or rows > _WIDEST_FP8_TILE * _PROCESSORS // 2:
-        splits = [1]
-    elif is_low and rows > 16 * _PROCESSORS:
-        splits = [1, 2]
-    else:
-        splits = [4, 2] if rows <= 12 * _PROCESSORS and key.size("k") > 2 * _LEAST_SPLIT else [2, 1]
-    first, *others = (_staged_fp8(key, block_m, each, 1, deep=not is_low) for each in splits)
-    if not is_low:
-        return [first, *others]
-    choices = [first, _staged_fp8(key, block_m, splits[0], 1, deep=True), *others]
-    return [_staged_fp8(key, block_m, 1, 2), *choices] if rows > _WIDEST_TILE * _PROCESSORS else choices
+    """The likeliest first. Warps split k within a block, so a cluster need do it only to fill the GPU.
+
+    Every warp reads all the rows of x. With many of those WGMMA does better, unless its tiles of 64 are too few.
+    """
+    rows, can_split = _weight_rows(key), key.size("k") >= _LEAST_SPLIT
+    narrow = [_staged_fp8(key, block_m, 1)]
+    if can_split and rows <= 12 * _PROCESSORS:
+        splits = [4, 2] if key.size("k") > 2 * _LEAST_SPLIT else [2]
+        narrow = [*(_staged_fp8(key, block_m, each) for each in splits), *narrow]
+    if block_m <= 16:
+        choices = [*narrow, _staged_fp8(key, block_m, 1, warm=_WARM)]
+        return [_staged_fp8(key, block_m, 1, 2), *choices] if rows > _WIDEST_FP8_TILE * _PROCESSORS else choices
+    whole, halved = (_staged_fp8(key, block_m, each, wgmma=True) for each in (1, 2))
+    if rows > SLAB * _PROCESSORS:
+        return [whole, halved] if can_split and rows <= _WIDEST_FP8_TILE * _PROCESSORS // 2 else [whole]
+    if rows > 32 * _PROCESSORS:
+        return [whole, *narrow]
+    if not can_split or rows <= 16 * _PROCESSORS:
+        return [*narrow, halved if can_split else whole]
+    return [halved, *narrow] if block_m == SLAB else [*narrow, halved]
 
 
 def _staged_choices(key: Key, block_m: int) -> list[Config]:
@@ -173,7 +180,8 @@ def _choices(key: Key, target: Target, rows: int) -> list[Config]:
     if block_m > 16:
         return staged
     # A small weight's time is mostly latency, of which `direct` has less.
-    return [*direct, *staged] if elements <= (4 * _WARM if rows == 1 else _WARM) else [*staged, *direct]
+    small = (4 * _WARM if rows == 1 else _WARM) // (3 if is_fp8(key) else 1)
+    return [*direct, *staged] if elements <= small else [*staged, *direct]
 
 
 def candidates(family: Key, target: Target) -> list[Config]:

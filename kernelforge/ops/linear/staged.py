@@ -15,7 +15,7 @@ from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned
 from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, far, span
 from kernelforge.ops.hardware import GROUP, LINE, SLAB, WARP
 from kernelforge.ops.linear.problem import Arguments, Problem
-from kernelforge.ops.linear.workers import Ring, Share, Warpgroup, WideningWarps, Workers
+from kernelforge.ops.linear.workers import Ring, Share, Warpgroup, WideningWarpgroups, WideningWarps, Workers
 from kernelforge.ops.vectors import as_vectors, vector_offset
 from kernelforge.ops.wgmma import WARPGROUP, Operand
 from kernelforge.ops.widened_sums import STRIP
@@ -32,9 +32,9 @@ class Knobs(NamedTuple):
     resident: int
     #: How much of each row of the weight the first blocks prefetch, in elements.
     warm: int
-    #: For a weight in FP8, as in WideningWarps.
-    strips: int = 1
+    #: For a weight in FP8: as in WideningWarps, and whether those are WideningWarpgroups.
     ways: int = 1
+    wgmma: int = 0
 
 
 @T.macro
@@ -52,7 +52,7 @@ def _store_row(
 
 
 def build(p: Problem, knobs: Knobs) -> PrimFunc:
-    block_m, block_n, block_k, stages, splits, resident, warm, strips, ways = knobs
+    block_m, block_n, block_k, stages, splits, resident, warm, ways, wgmma = knobs
     width = p.parts * block_n
     steps = -(-p.k // (splits * block_k))
     last_steps = -(-warm // block_k)
@@ -60,7 +60,7 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
     own_rows, across = block_m // splits, block_n // lanes
     # The padding is between the rows of the sums, so that a warp's stores fall in different banks.
     if p.is_fp8:
-        side_by_side = width // (strips * STRIP)
+        side_by_side = width // STRIP
         warps, readers, spare_stages, padding = side_by_side * ways, side_by_side * block_k // GROUP, 0, 4
     else:
         warps, readers, padding = WARPGROUP // WARP, WARPGROUP // WARP, 8
@@ -91,7 +91,8 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
             if p.is_fp8:
                 T.annotate_min_blocks_per_sm(resident)
                 share = Share(a.scales, T.cast(left, "int64"), block_n, split * steps * block_k)
-                workers: Workers = WideningWarps(p, ring, share, warp, strips, ways, name="workers")
+                widening = WideningWarpgroups if wgmma else WideningWarps
+                workers: Workers = widening(p, ring, share, warp, ways, name="workers")
             else:
                 workers = Warpgroup(ring, warp, name="workers")
             ours = T.alloc_shared((block_m * ways, width + padding), "float32")

@@ -11,7 +11,7 @@ from kernelforge.ops.e4m3 import HeldScales, block_of
 from kernelforge.ops.hardware import GROUP, WARP
 from kernelforge.ops.linear.problem import Problem
 from kernelforge.ops.wgmma import Operand, multiply_add
-from kernelforge.ops.widened_sums import EIGHT, STRIP, Group, WidenedSums
+from kernelforge.ops.widened_sums import EIGHT, STRIP, Group, WarpgroupSums, WarpSums
 
 
 class Ring(NamedTuple):
@@ -77,16 +77,18 @@ class Share(NamedTuple):
 
 @T.meta_class
 class WideningWarps:
-    """Each takes `strips` times 16 rows of the weight. `ways` such sets of warps take the groups along k in turns."""
+    """Each takes 16 rows of the weight. `ways` such sets of warps take the groups along k in turns."""
 
-    def __init__(self, p: Problem, ring: Ring, share: Share, warp: Expr, strips: int, ways: int, name: str) -> None:
+    Sums: type[WarpSums | WarpgroupSums] = WarpSums
+
+    def __init__(self, p: Problem, ring: Ring, share: Share, warp: Expr, ways: int, name: str) -> None:
         self.p, self.ring, self.share, self.ways = p, ring, share, ways
-        self.per_stage, across = ring.weights.depth // GROUP, ring.weights.size // (strips * STRIP)
+        self.per_stage, across = ring.weights.depth // GROUP, ring.weights.size // STRIP
         if ring.stages * self.per_stage % ways:
             raise ValueError("a warp must meet the same stages in every round, or it could take one round for another")
-        self.way, self.first_row = warp // across, warp % across * strips * STRIP
-        self.product = WidenedSums(p.widening, strips, ring.rows.size, name="product")
-        self.scales = HeldScales(2 * strips, name="scales")
+        self.way, self.first_row = warp // across, warp % across * STRIP
+        self.product = self.Sums(p.widening, ring.rows.size, name="product")
+        self.scales = HeldScales(2, name="scales")
 
     def _scale(self, eight: Expr, turn: Expr) -> Expr:
         """Past the end of k the stages hold zeros, which an infinite scale would turn into NaN."""
@@ -98,28 +100,37 @@ class WideningWarps:
     def _group(self, turn: Expr, stage: Expr, first: Expr) -> Group:
         return Group(
             lambda row, depth: self.ring.weights.vector_at(stage, self.first_row + row, depth, first),
-            lambda row, depth: self.ring.rows.vector_at(stage, row, depth, first),
             lambda eight: self.scales.at(turn, eight),
+        )
+
+    def _add(self, turn: Expr, stage: Expr, first: Expr) -> None:
+        self.product.add(
+            self._group(turn, stage, first), functools.partial(self.ring.rows.vector_at, stage, first=first)
         )
 
     @T.inline
     def multiply(self) -> None:
-        ring = self.ring
+        ring, slots = self.ring, self.ring.stages * self.per_stage
+        slot, phase = T.alloc_var("int32", self.way), T.alloc_var("int32", 0)
         self.product.clear()
         for turn in T.serial(T.ceildiv(ring.steps * self.per_stage - self.way, self.ways)):
             self.scales.fetch(turn, self._scale)
-            number = T.alloc_var("int32", turn * self.ways + self.way)
-            stage = number // self.per_stage % ring.stages
-            T.mbarrier_wait_parity(ring.full[stage], number // self.per_stage // ring.stages % 2)
-            self.product.add(self._group(turn, stage, number % self.per_stage * GROUP))
+            # The bounds are for TileLang's swizzle, and cost less than a remainder.
+            stage = T.max(T.min(slot // self.per_stage, ring.stages - 1), 0)
+            T.mbarrier_wait_parity(ring.full[stage], phase)
+            self._add(turn, stage, slot % self.per_stage * GROUP)
             T.sync_warp()
             if T.get_thread_binding() % WARP == 0:
                 T.mbarrier_arrive(ring.empty[stage])
+            slot += self.ways
+            if slot >= slots:
+                slot -= slots
+                phase ^= 1
 
     @T.inline
     def _write(self, first: Expr, rows: Buffer, row: Expr) -> None:
-        for eight in T.unroll(2 * self.product.strips):
-            at = first + eight // 2 * self.product.eights * 4 + eight % 2 * 2
+        for eight in T.unroll(2):
+            at = first + eight * 2
             rows[row, self.first_row + self.product.place(at)[1]] = self.product.sums[at]
 
     @T.inline
@@ -128,6 +139,20 @@ class WideningWarps:
             for each in T.unroll(2 * self.product.eights):
                 first = each // 2 * 4 + each % 2
                 store_row(self.product.place(first)[0], self.way, functools.partial(self._write, first))
+
+
+@T.meta_class
+class WideningWarpgroups(WideningWarps):
+    """Each four warps multiply together. The tile's width is a multiple of 64, and a stage is one group."""
+
+    Sums = WarpgroupSums
+
+    def __init__(self, p: Problem, ring: Ring, share: Share, warp: Expr, ways: int, name: str) -> None:
+        super().__init__(p, ring, share, warp, ways, name=name)
+        ring.rows.describe()
+
+    def _add(self, turn: Expr, stage: Expr, first: Expr) -> None:
+        self.product.add(self._group(turn, stage, first), self.ring.rows, stage)
 
 
 Workers = Warpgroup | WideningWarps
