@@ -8,11 +8,17 @@ from kernelforge.plugin import Config, Key, Target
 
 #: The default is chosen for an H100's count. Any other gives the same results.
 _PROCESSORS = 132
-_WIDE = Config.of("hopper", block_m=128, block_n=256, stages=4, cluster=1)
-_WIDE_PAIRS = Config.of("hopper", block_m=128, block_n=256, stages=4, cluster=2)
-_SQUARE = Config.of("hopper", block_m=128, block_n=128, stages=5, cluster=1)
-_SQUARE_PAIRS = Config.of("hopper", block_m=128, block_n=128, stages=5, cluster=2)
-_LOW = Config.of("hopper", block_m=64, block_n=128, stages=8, cluster=1)
+
+
+def _hopper(block_m: int, block_n: int, stages: int, cluster: int = 1, buffers: int = 2) -> Config:
+    return Config.of("hopper", block_m=block_m, block_n=block_n, stages=stages, cluster=cluster, buffers=buffers)
+
+
+_LOW, _SQUARE, _WIDE = _hopper(64, 128, 8), _hopper(128, 128, 5), _hopper(128, 256, 4)
+_WIDE_PAIRS = _hopper(128, 256, 4, cluster=2)
+_OTHER_PAIRS = _hopper(128, 256, 3, cluster=2, buffers=4), _hopper(128, 192, 4, cluster=2, buffers=3)
+#: With fewer, the half of a pair that may have no rows costs more than pairs gain.
+_LEAST_PAIRED_ROWS = 2048
 # These fit the 99 KB of shared memory that the smallest GPUs have.
 _TILED_LOW = Config.of("tiled", block_m=64, block_n=64, stages=3, threads=128, resident=2, lanes=VECTOR_BYTES)
 _TILED = Config.of("tiled", block_m=128, block_n=128, stages=3, threads=256, resident=1, lanes=VECTOR_BYTES)
@@ -33,7 +39,7 @@ def candidates(family: Key, target: Target) -> list[Config]:
         return [Config.of("portable")]
     if without_fp8(target):
         return []
-    hopper = [_WIDE, _WIDE_PAIRS, _SQUARE, _SQUARE_PAIRS, _LOW] if _takes_tma(family, target) else []
+    hopper = [_LOW, _SQUARE, _WIDE, _WIDE_PAIRS, *_OTHER_PAIRS] if _takes_tma(family, target) else []
     return [*hopper, _TILED, _TILED_LOW]
 
 
@@ -41,7 +47,8 @@ def default(key: Key, target: Target) -> Config:
     """The smallest tile that is done in one turn of the multiprocessors, or else the largest."""
     if not target.is_cuda:
         return Config.of("portable")
-    tiles = (_LOW, _SQUARE, _WIDE) if _takes_tma(key, target) else (_TILED_LOW, _TILED)
+    wide = _WIDE_PAIRS if key.size("rows") >= _LEAST_PAIRED_ROWS else _WIDE
+    tiles = (_LOW, _SQUARE, wide) if _takes_tma(key, target) else (_TILED_LOW, _TILED)
     if key.size("rows") <= SLAB:
         return tiles[0]
     return next((config for config in tiles if _tiles(key, config) <= _PROCESSORS), tiles[-1])

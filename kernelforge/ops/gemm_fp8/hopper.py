@@ -1,7 +1,7 @@
 """The Hopper kernel. Its blocks stay resident: two warps load, and a warpgroup multiplies each 64 rows.
 
-FP8 tensor cores keep about 14 bits of a sum. So they add up only the 128 terms that share a scale, 128 columns at a
-time, and the threads scale those sums and add them in float32. Meanwhile the other warpgroup has the tensor cores.
+FP8 tensor cores keep about 14 bits of a sum. So they add up only the 128 terms that share a scale, and the threads
+scale those sums and add them in float32. Meanwhile the other warpgroup has the tensor cores.
 """
 
 import functools
@@ -12,17 +12,16 @@ import tilelang.language as T
 
 from kernelforge.frontend.dsl import Expr, PrimFunc, assume_aligned
 from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, far, span
-from kernelforge.ops.e4m3 import HeldScales
 from kernelforge.ops.gemm_fp8.problem import Arguments, Problem
 from kernelforge.ops.grouped_gemm.epilogue import STRIP, Epilogue
 from kernelforge.ops.grouped_gemm.problem import Tile
-from kernelforge.ops.hardware import FP8, GROUP, SLAB, VECTOR, WARP
+from kernelforge.ops.hardware import FP8, GROUP, LINE, SLAB, VECTOR, WARP
 from kernelforge.ops.wgmma import WARPGROUP, Operand, Place, multiply_part
 
 # Two multiplying warpgroups need more than an even share of the registers, and take it from the loaders'.
 _LOADER_REGISTERS, _WORKER_REGISTERS = 40, 232
-#: A thread's sums of 128 columns.
-_PART = GROUP // 2
+#: A loop's head holds up the tensor cores. Unrolled further, the widest tile's steps may not fit the registers.
+_UNROLLED_STEPS = 4
 
 
 class Knobs(NamedTuple):
@@ -31,6 +30,8 @@ class Knobs(NamedTuple):
     stages: int
     #: Blocks that take tiles one below the other, and load their common rows of b once.
     cluster: int
+    #: The pieces of a tile's result, of 64 columns each, that can be on their way out at once.
+    buffers: int
 
     @property
     def workers(self) -> int:
@@ -42,10 +43,14 @@ class _Ring:
     """The stages of shared memory between the loading warps and the multiplying ones, and a thread's place in them."""
 
     def __init__(self, p: Problem, knobs: Knobs, t: Arguments, name: str = "ring") -> None:
-        self.p, self.knobs, self.t, self.parts = p, knobs, t, knobs.block_n // GROUP
+        self.p, self.knobs, self.t = p, knobs, t
+        #: The columns that are multiplied at once, and those that are sure to lie within one block of b.
+        self.part, self.run = (knobs.block_n, LINE) if knobs.block_n % GROUP else (GROUP, GROUP)
         self.a = Operand(FP8, knobs.stages, knobs.block_m, GROUP, True, name="a")
         self.b = Operand(FP8, knobs.stages, knobs.block_n, GROUP, True, name="b")
         self.a_scales = T.alloc_shared((knobs.stages, knobs.block_m), "float32")
+        # Static shared memory has room beside the barriers, where the rest may have none.
+        self.b_scales = T.alloc_shared((knobs.stages, knobs.block_n // self.run), "float32", scope="shared")
         self.full = T.alloc_barrier([1 + WARP] * knobs.stages)
         readers = knobs.workers // WARP * knobs.cluster
         self.empty = (T.alloc_cluster_barrier if knobs.cluster > 1 else T.alloc_barrier)([readers] * knobs.stages)
@@ -88,7 +93,7 @@ class _Ring:
 
     @T.inline
     def load_scales(self, tile: Tile) -> None:
-        """One by one, since TMA could not take them in any strides."""
+        """Those of a and of b, one by one, since TMA could not take them in any strides."""
         lane = T.get_thread_binding() % WARP
         # Unrolled, its addresses would not fit a loader's registers.
         for step in T.unroll(self.p.step_count, unroll_factor=1):
@@ -100,42 +105,44 @@ class _Ring:
                     T.access_ptr(self.t.a_scales[far((row, step))], "r", 1),
                     1,
                 )
+            if lane < self.b_scales.shape[1]:
+                block = T.min(tile.left + lane * self.run, self.p.width - 1) // GROUP
+                T.ptx_cp_async(
+                    T.access_ptr(self.b_scales[self.place.stage[0], lane], "w", 1),
+                    T.access_ptr(self.t.b_scales[far((block, step))], "r", 1),
+                    1,
+                )
             T.cp_async_barrier_noinc(self.full[self.place.stage[0]])
             self.place.advance()
 
-    def _b_scale(self, tile: Tile) -> Callable[[Expr, Expr], Expr]:
-        last_block, last_step = (self.p.width - 1) // GROUP, self.p.step_count - 1
-        return lambda part, step: self.t.b_scales[
-            far((T.min(tile.left // GROUP + part, last_block), T.min(step, last_step)))
-        ]
-
     @T.inline
     def multiply(self, warp: Expr, out: Epilogue, tile: Tile) -> None:
+        """Between two products, the tensor cores wait for this warp. So all else that can be is done during one."""
         knobs, place, lane = self.knobs, self.place, T.get_thread_binding() % WARP
-        sums, part_sums = T.alloc_local((self.parts * _PART,), "float32"), T.alloc_local((_PART,), "float32")
-        b_scales = HeldScales(self.parts, name="b_scales")
-        row_scales, scales = T.alloc_local((2,), "float32"), T.alloc_local((2,), "float32")
+        parts, runs = knobs.block_n // self.part, self.part // self.run
+        sums, part_sums = T.alloc_local((knobs.block_n // 2,), "float32"), T.alloc_local((self.part // 2,), "float32")
+        row_scales, scales = T.alloc_local((2,), "float32"), T.alloc_local((runs, 2), "float32")
         for at in T.unroll(sums.shape[0]):
             sums[at] = 0
-        for step in T.serial(self.p.step_count):
-            b_scales.fetch(step, self._b_scale(tile))
+        for _step in T.unroll(self.p.step_count, unroll_factor=_UNROLLED_STEPS):
             T.mbarrier_wait_parity(self.full[place.stage[0]], place.phase[0])
-            for half in T.unroll(2):
-                row_scales[half] = self.a_scales[place.stage[0], warp * STRIP + half * 8 + lane // 4]
-            for part in T.unroll(self.parts):
-                multiply_part(self.a, self.b, place.stage[0], warp // 4, part * GROUP, part_sums)
-                b_scale = b_scales.at(step, part)
+            for part in T.unroll(parts):
+                multiply_part(self.a, self.b, place.stage[0], warp // 4, part * self.part, part_sums)
                 for half in T.unroll(2):
-                    scales[half] = row_scales[half] * b_scale
+                    if part == 0:
+                        row_scales[half] = self.a_scales[place.stage[0], warp * STRIP + half * 8 + lane // 4]
+                    for run in T.unroll(runs):
+                        scales[run, half] = row_scales[half] * self.b_scales[place.stage[0], part * runs + run]
+                if part == parts - 1:
+                    self.place.advance()
                 T.wait_wgmma(0)
                 T.warpgroup_fence_operand(part_sums)
-                if part == self.parts - 1:
+                if part == parts - 1:
                     T.sync_warp()
                     if lane < knobs.cluster:
-                        T.mbarrier_arrive(self.empty[place.stage[0]], lane if knobs.cluster > 1 else None)
-                for at in T.unroll(_PART):
-                    sums[part * _PART + at] += scales[at // 2 % 2] * part_sums[at]
-            self.place.advance()
+                        T.mbarrier_arrive(self.empty[place.previous[0]], lane if knobs.cluster > 1 else None)
+                for at in T.unroll(self.part // 2):
+                    sums[part * self.part // 2 + at] += scales[2 * at // self.run, at // 2 % 2] * part_sums[at]
         # There are no registers to hold this tile beside the next one's sums.
         out.take(sums, tile)
         out.store_rest(self.t.c)
@@ -157,7 +164,7 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
             # The shuffle shows the compiler that warps branch as one, so it keeps their state in uniform registers.
             warp = T.shfl_sync(T.get_thread_binding() // WARP, 0)
             ring = _Ring(p, knobs, t)
-            out = Epilogue(p, warp, knobs.block_m, knobs.block_n, 2)
+            out = Epilogue(p, warp, knobs.block_m, knobs.block_n, knobs.buffers)
             if cluster > 1:
                 T.cluster_sync()
             T.pdl_sync()
