@@ -10,10 +10,10 @@ from kernelforge.plugin import Config, Key, Target
 _MOST_DIRECT_PAIRS = 128
 #: Above this many times its `block_m` tokens, `direct` is far slower than a sort.
 _MOST_DIRECT_TURNS = 4
-#: For each `block_m` of `direct`: its slices, and for each product its columns and its most steps.
-_DIRECT_TILES = {1: (8, 2, 2, 4, 3), 4: (2, 4, 4, 8, 4), 8: (2, 8, 2, 8, 4)}
+#: Those of `direct`: its `block_m` and slices, and for each product its columns and its most steps.
+_DIRECT_TILES = (1, 8, 2, 2, 4, 3), (4, 2, 4, 4, 8, 4), (8, 2, 8, 2, 8, 4)
 #: In FP8 a step is twice as long, and x takes twice the registers.
-_DIRECT_FP8_TILES = {1: (8, 4, 1, 4, 2), 4: (2, 8, 2, 8, 2), 8: (2, 8, 2, 8, 2)}
+_DIRECT_FP8_TILES = (1, 8, 4, 1, 4, 2), (1, 8, 4, 1, 8, 1), (4, 2, 8, 2, 8, 2), (8, 2, 8, 2, 8, 2)
 _WARPS, _MOST_WAYS = 8, 10
 #: The sort counts them in shared memory.
 _MOST_EXPERTS = 16384
@@ -39,9 +39,9 @@ def _is_in_vectors(key: Key) -> bool:
     return key.size("hidden") % VECTOR == 0 and key.size("inner") % VECTOR == 0
 
 
-def _direct(key: Key, block_m: int) -> Config:
+def _direct(key: Key, tile: tuple[int, ...]) -> Config:
     hidden, inner, top_k = map(key.size, ("hidden", "inner", "top_k"))
-    slices, up_n, up_steps, down_n, down_steps = (_DIRECT_FP8_TILES if is_fp8(key) else _DIRECT_TILES)[block_m]
+    block_m, slices, up_n, up_steps, down_n, down_steps = tile
     step_k = slices * 4 * (VECTOR_BYTES if is_fp8(key) else VECTOR)
     up_warps = min(_WARPS, math.ceil(hidden / step_k))
     up_steps = min(up_steps, math.ceil(hidden / (up_warps * step_k)))
@@ -74,7 +74,8 @@ def _tiled(strategy: str, lanes: int) -> Config:
 def _for_few(key: Key) -> list[Config]:
     if not _is_in_vectors(key):
         return []
-    return [_direct(key, block_m) for block_m in _DIRECT_TILES if block_m * key.size("top_k") <= _MOST_DIRECT_PAIRS]
+    configs = [_direct(key, tile) for tile in (_DIRECT_FP8_TILES if is_fp8(key) else _DIRECT_TILES)]
+    return [config for config in configs if _block_m(config) * key.size("top_k") <= _MOST_DIRECT_PAIRS]
 
 
 def _for_many(key: Key, target: Target) -> list[Config]:
