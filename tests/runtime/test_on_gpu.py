@@ -213,6 +213,8 @@ def test_a_fallback_is_captured_unless_it_would_synchronise(device, cache, key):
         graph.replay()
         assert torch.equal(doubled, inputs[0] * 2)
         return
+    # cuBLAS cannot start inside a capture.
+    torch.cuda.current_blas_handle()
     with torch.cuda.graph(graph):
         result = call(op, key, inputs)
     for tensor, values in zip(inputs, fresh, strict=True):
