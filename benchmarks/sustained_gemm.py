@@ -3,7 +3,7 @@
 Usage: python -m benchmarks.sustained_gemm [CACHE] [--fp8]
 
 It times grouped_gemm, for which the cache must hold the built-in spec of that name. With --fp8 it times gemm_fp8, and
-the cache must hold benchmarks/fp8.yaml. `kernelforge bench` switches rivals every few milliseconds, so they share one
+the cache must hold the spec fp8. `kernelforge bench` switches rivals every few milliseconds, so they share one
 clock and the one with the fewest cycles wins. Here the one that takes the least energy does.
 """
 

@@ -2,9 +2,9 @@
 
 Usage: python -m benchmarks.vllm_step --cache CACHE [--json FILE] [--logs FOLDER] [MODEL...]
 
-The cache must hold the models' specs: the built-in ones, or for an FP8 model the file of its name in this folder.
-Engines start side by side, as many as fit in the GPU's memory, and then take turns. Each figure is the median over the
-rounds. An FP8 model's engine fails unless vLLM gave its dense products to DeepGEMM.
+The cache must hold the models' built-in specs. Engines start side by side, as many as fit in the GPU's memory, and then
+take turns. Each figure is the median over the rounds. An FP8 model's engine fails unless vLLM gave its dense products
+to DeepGEMM.
 
 Dummy weights are the same in every layer. To let more engines fit, a mixture's layers take turns with a few copies of
 their experts, which changes no value. Far more is read between two turns of a copy than the L2 cache holds.
@@ -105,8 +105,6 @@ MODELS: dict[str, dict[str, Any]] = {
         "norm_topk_prob": True,
     },
 }
-#: Those whose specs are built in.
-_DEFAULT_MODELS = tuple(MODELS)
 _FP8 = {
     "quant_method": "fp8",
     "activation_scheme": "dynamic",
@@ -237,7 +235,7 @@ def _show_profiles(model: str, results: dict[str, dict[str, Any]]) -> None:
 
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}; by default, not FP8")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)}; by default, all")
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--json", type=Path, help="every figure and profile, written anew after each measurement")
     parser.add_argument("--logs", type=Path, help="a folder for each engine's log")
@@ -278,7 +276,7 @@ def _run_wave(races: Sequence[Race], arguments: argparse.Namespace, results: dic
 def main() -> None:
     arguments, results = _parse(), {}
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    models = arguments.models or list(_DEFAULT_MODELS)
+    models = arguments.models or list(MODELS)
     for wave in waves(models, max(arguments.batches), arguments.gigabytes, arguments.expert_copies):
         races = [Race(model, arguments) for model in wave]
         results.update({race.model: race.results for race in races})

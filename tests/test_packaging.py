@@ -57,9 +57,7 @@ def test_a_wheel_outside_the_checkout_builds_built_in_specs_and_serves_them(tmp_
         print(int(kernelforge.load().add(a, a).sum()))
     """
     lines = python(program, cwd=tmp_path / "site", KERNELFORGE_CACHE=tmp_path / "cache").splitlines()
-    # The FP8 ops have no built-in spec and no records yet.
-    tuned = [op for op in OPS if not op.endswith("_fp8")]
-    assert lines[0] == f"{tmp_path}/site/kernelforge/_shipped/cache/tuning {' '.join(tuned)}"
+    assert lines[0] == f"{tmp_path}/site/kernelforge/_shipped/cache/tuning {' '.join(OPS)}"
     assert lines[-1] == str(2 * 2 * 4096)
 
     example = [sys.executable, ROOT / "examples" / "decode_loop.py", tmp_path / "cache"]

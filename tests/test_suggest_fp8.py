@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from benchmarks import vllm_step
 from kernelforge.cli import main
 from kernelforge.integrations.vllm import fp8
-from kernelforge.spec import read_spec
-from tests.helpers import ROOT, cli, cli_json
+from kernelforge.spec import find_specs
+from tests.helpers import cli, cli_json
 from tests.test_suggest_engines import BUILT_IN, QWEN3_NEXT, command, entries, requests_of
 
 DENSE, MIXTURE = BUILT_IN["qwen3-8b"] | {"num_hidden_layers": 2}, BUILT_IN["qwen3-30b-a3b"] | {"num_hidden_layers": 2}
@@ -35,9 +35,10 @@ def ops(document):
 
 
 @pytest.mark.parametrize("name", ["qwen3-8b-fp8", "qwen3-30b-a3b-fp8"])
-def test_a_benchmarks_spec_is_what_suggest_gives_for_its_model(tmp_path, name):
+def test_a_built_in_spec_is_what_suggest_gives_for_its_model(tmp_path, name):
     suggested = requests_of(cli(*command(tmp_path, vllm_step.MODELS[name])).stdout, tmp_path)
-    assert read_spec(ROOT / "benchmarks" / f"{name}.yaml").requests == suggested
+    (spec,) = find_specs([name])
+    assert spec.requests == suggested
 
 
 @pytest.mark.parametrize("settings", [{}, {"fmt": "e4m3", "activation_scheme": "dynamic", "scale_fmt": "ue8m0"}])
