@@ -5,10 +5,12 @@ import os
 
 import pytest
 
+from kernelforge.bench.ceilings import Ceilings, multiplies_in_fp8
+from kernelforge.frontend.loader import known_ops
 from kernelforge.frontend.reference import Peer
 from kernelforge.ops.binary.reference import REFERENCES
 from kernelforge.ops.rope.reference import REFERENCES as ROPES
-from tests.helpers import add_entry, cli, cli_json, environment, finish, start, write_spec
+from tests.helpers import add_entry, cli, cli_json, environment, finish, key_of, start, write_spec
 
 
 @pytest.mark.slow
@@ -104,3 +106,15 @@ def test_the_report_is_one_page_with_the_figures_of_the_run(target, cache, tmp_p
 def test_a_report_that_cannot_be_written_stops_the_run_before_it_starts(cache, path, message):
     assert message in cli("bench", "add", "--report", path, "--cache", cache, status=2).stderr
     assert not cache.exists()
+
+
+def test_of_the_built_in_ops_only_gemm_fp8_multiplies_in_fp8():
+    assert [name for name, op in known_ops().items() if multiplies_in_fp8(op, key_of(name))] == ["gemm_fp8"]
+
+
+def test_a_product_in_fp8_is_held_to_the_ceiling_of_fp8(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelforge.bench.run.measure_ceilings", lambda *_, **__: Ceilings(1e9, 800.0, 1600.0))
+    entry = "op: [gemm_fp8, linear_fp8], dtypes: bfloat16, shapes: {rows: 16, n: 200, k: 384}"
+    points = cli_json("bench", write_spec(tmp_path, "model", entry), "--target", "cpu", "--cache", cache)["points"]
+    ceilings = {point["op"]: point["tflops"] / point["share_of_roofline"] for point in points}
+    assert ceilings == pytest.approx({"gemm_fp8": 1600, "linear_fp8": 800})

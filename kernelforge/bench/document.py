@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import torch
 
-from kernelforge.bench.ceilings import Ceilings
+from kernelforge.bench.ceilings import Ceilings, multiplies_in_fp8
 from kernelforge.bench.run import Results, Row
 from kernelforge.compiler.candidates import missing_tool
 from kernelforge.frontend.declaration import Op
@@ -16,7 +16,8 @@ from kernelforge.keys import Json
 from kernelforge.tuner.device import Device
 
 
-def _point(row: Row, ceilings: Ceilings) -> Json:
+def _point(row: Row, op: Op, ceilings: Ceilings) -> Json:
+    most_tflops = (multiplies_in_fp8(op, row.key) and ceilings.fp8_matmul_tflops) or ceilings.matmul_tflops
     bandwidth, tflops = row.bytes_moved / row.microseconds / 1e3, row.flops / row.microseconds / 1e6
     return {
         **row.key.to_json(),
@@ -28,7 +29,7 @@ def _point(row: Row, ceilings: Ceilings) -> Json:
         "gb_per_second": bandwidth,
         "tflops": tflops,
         "share_of_copy": bandwidth / ceilings.copy_gb_per_second,
-        "share_of_roofline": max(bandwidth / ceilings.copy_gb_per_second, tflops / ceilings.matmul_tflops),
+        "share_of_roofline": max(bandwidth / ceilings.copy_gb_per_second, tflops / most_tflops),
     }
 
 
@@ -61,8 +62,8 @@ def to_document(results: Results, ops: Mapping[str, Op]) -> Json:
         "target": results.device.target.name,
         "hardware": _hardware(results.device),
         "versions": _versions(results, ops),
-        "ceilings": results.ceilings._asdict(),
-        "points": [_point(row, results.ceilings) for row in results.rows],
+        "ceilings": {name: rate for name, rate in results.ceilings._asdict().items() if rate},
+        "points": [_point(row, ops[row.key.op], results.ceilings) for row in results.rows],
         "host": [{**time._asdict(), "key": time.key.to_json()} for time in results.host],
         "absent_peers": results.absent,
         "workloads": results.workloads,

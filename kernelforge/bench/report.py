@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jinja2
 
 from kernelforge.bench.plots import plot_series
-from kernelforge.bench.tables import Table, host_table, op_table, points_by_op
+from kernelforge.bench.tables import Table, describe_ceilings, host_table, op_table, points_by_op
 from kernelforge.frontend.declaration import Op
 from kernelforge.keys import Json, Key
 
@@ -51,4 +51,6 @@ def render(document: Json, ops: Mapping[str, Op], specs: Sequence[str]) -> str:
     ]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
-    return template.render(document, specs=specs, sections=sections, host=host_table(document))
+    return template.render(
+        document, specs=specs, sections=sections, host=host_table(document), rates=describe_ceilings(document)
+    )

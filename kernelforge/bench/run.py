@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kernelforge.bench.ceilings import Ceilings, measure_ceilings
+from kernelforge.bench.ceilings import Ceilings, measure_ceilings, multiplies_in_fp8
 from kernelforge.bench.host import HostTime, measure_host
 from kernelforge.bench.material import Points, Subject, gather
 from kernelforge.compiler.build import Builder
@@ -15,6 +15,7 @@ from kernelforge.frontend.checks import WrongResultError
 from kernelforge.frontend.declaration import Kernel, Op, TracedOp
 from kernelforge.frontend.reference import Peer, Scalars
 from kernelforge.keys import Key
+from kernelforge.ops.hardware import FP8_CAPABILITY
 from kernelforge.runtime.arguments import allocate
 from kernelforge.runtime.kernels import Kernels
 from kernelforge.spec import Spec, ops_of
@@ -92,7 +93,8 @@ def benchmark(
                     rows.append(_measure(op, key, subject.choice, ours, device, workload, absent[op.name]))
                 advance()
         host += measure_host(op, served[True], min(keys, key=op.bytes_moved), device.torch)
-    return Results(device, measure_ceilings(device.torch), rows, host, absent, workloads)
+    in_fp8 = device.target.capability >= FP8_CAPABILITY and any(multiplies_in_fp8(named[key.op], key) for key in points)
+    return Results(device, measure_ceilings(device.torch, in_fp8=in_fp8), rows, host, absent, workloads)
 
 
 def _at(op: Op, key: Key, function: Function, *, is_served: bool = False) -> Function:

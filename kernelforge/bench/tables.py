@@ -9,8 +9,13 @@ from kernelforge.store.release import describe_origin
 _RATES = {
     "vs best peer": ("speedup", "{:.2f}x"),
     "GB/s": ("gb_per_second", "{:,.0f}"),
-    "TFLOP/s": ("tflops", "{:.3g}"),
+    "TFLOP/s": ("tflops", "{:,.4g}"),
     "of roofline": ("share_of_roofline", "{:.0%}"),
+}
+_CEILINGS = {
+    "copy_gb_per_second": "copy {:,.0f} GB/s",
+    "matmul_tflops": "matmul {:,.4g} TFLOP/s",
+    "fp8_matmul_tflops": "FP8 matmul {:,.4g} TFLOP/s",
 }
 
 
@@ -25,6 +30,10 @@ class Table(NamedTuple):
 
 def _cell(form: str, value: float | None) -> str:
     return "-" if value is None else form.format(value)
+
+
+def describe_ceilings(document: Json) -> str:
+    return ", ".join(_CEILINGS[name].format(rate) for name, rate in document["ceilings"].items())
 
 
 def points_by_op(document: Json) -> dict[str, list[Json]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from kernelforge.bench.selection import select_points
-from kernelforge.bench.tables import host_table, op_table, points_by_op
+from kernelforge.bench.tables import describe_ceilings, host_table, op_table, points_by_op
 from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, print_json, print_table
 from kernelforge.compiler import toolchain
@@ -111,6 +111,5 @@ def _print(document: Json) -> None:
         print_table(table.title, table.headers, table.rows, table.numbers_from)
         if table.notes:
             click.echo("".join(f"{printable(note)}\n" for note in table.notes))
-    copy, matmul = document["ceilings"].values()
-    click.echo(f"ceilings: copy {copy:,.0f} GB/s, matmul {matmul:,.3g} TFLOP/s")
+    click.echo(f"ceilings: {describe_ceilings(document)}")
     click.echo("versions: " + ", ".join(f"{tool} {version}" for tool, version in document["versions"].items()))
