@@ -26,12 +26,14 @@ def build(p: Problem) -> PrimFunc:
                 for step in T.serial(p.step_count):
                     for at in T.serial(GROUP):
                         values[at] = wide_byte(t.a[far((row, step * GROUP + at))])
-                    scale = t.a_scales[far((row, step))] * t.b_scales[far((left // GROUP, step))]
+                    # Their product may lie outside float32's range where the scaled sum does not.
+                    a_scale = T.cast(t.a_scales[far((row, step))], "float64")
+                    scale = a_scale * T.cast(t.b_scales[far((left // GROUP, step))], "float64")
                     for column in T.serial(columns):
                         part[0] = 0
                         for at in T.serial(GROUP):
                             part[0] += values[at] * wide_byte(t.b[far((left + column, step * GROUP + at))])
-                        sums[column] += part[0] * scale
+                        sums[column] += T.cast(T.cast(part[0], "float64") * scale, "float32")
                 for column in T.serial(columns):
                     t.c[far((row, left + column))] = T.cast(sums[column], p.dtype)
 
