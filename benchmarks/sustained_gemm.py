@@ -10,6 +10,7 @@ clock and the one with the fewest cycles wins. Here the one that takes the least
 import argparse
 import functools
 import importlib.util
+import math
 from collections.abc import Callable
 
 import torch
@@ -23,7 +24,7 @@ from kernelforge.tuner.race import Sample, medians
 from kernelforge.tuner.timing import find_workload
 
 OP = known_ops()["grouped_gemm"]
-CALLS = 10  # in a graph
+GRAPH_MICROSECONDS = 10_000
 SETTLING, TIMED = 5, 8  # replays
 ROUNDS = 9
 CASES = [
@@ -40,11 +41,11 @@ FP8_ROWS = 4096
 FP8_SHAPES = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)]
 
 
-def sustained(call: Callable[[], object]) -> Sample:
+def replaying(call: Callable[[], object], calls: int) -> Sample:
     call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        for _ in range(CALLS):
+        for _ in range(calls):
             call()
 
     # A graph holds only addresses. The call holds the tensors, such as a peer's own copy of the scales.
@@ -54,9 +55,14 @@ def sustained(call: Callable[[], object]) -> Sample:
             graph.replay()
             event.record()
         events[-1].synchronize()
-        return float(events[SETTLING - 1].elapsed_time(events[-1])) * 1e3 / (TIMED * CALLS)
+        return float(events[SETTLING - 1].elapsed_time(events[-1])) * 1e3 / (TIMED * calls)
 
     return sample
+
+
+def sustained(call: Callable[[], object]) -> Sample:
+    """A run is as long for a short product as for a long one, since the clock takes the same time to settle."""
+    return replaying(call, math.ceil(GRAPH_MICROSECONDS / replaying(call, 1)()))
 
 
 def race(kernels: kernelforge.Kernels, key: Key, inputs: Inputs, rounds: int) -> str:
