@@ -34,14 +34,49 @@ def item_bytes(dtype: Any) -> int:
     return int(dtype.bits * dtype.lanes + 7) // 8
 
 
+def _conjuncts(condition: Node) -> list[Node]:
+    return [*_conjuncts(condition.a), *_conjuncts(condition.b)] if isinstance(condition, tirx.And) else [condition]
+
+
+def _alignment_test(condition: Node, pointer: Node) -> tuple[Node, int] | None:
+    """The address and the mask, if a condition is `reinterpret(address_of(pointer[0])) & mask == 0`."""
+    if not (isinstance(condition, tirx.EQ) and _is_zero(condition.b) and callee(condition.a) == "tirx.bitwise_and"):
+        return None
+    bits, mask = condition.a.args
+    if not (isinstance(mask, tirx.IntImm) and callee(bits) == "tirx.reinterpret"):
+        return None
+    (address,) = bits.args
+    first = address.args[0] if callee(address) == "tirx.address_of" else None
+    is_start = isinstance(first, tirx.BufferLoad) and first.buffer.data.same_as(pointer) and _is_zero(*first.indices)
+    return (address, int(mask)) if is_start else None
+
+
+def _is_zero(*values: Node) -> bool:
+    return all(isinstance(value, tirx.IntImm) and int(value) == 0 for value in values)
+
+
+def _tested_by_the_kernel(function: Node, pointer: Node) -> list[Node]:
+    """The addresses in the kernel's own tests of a pointer's alignment, and in the async copies that those allow."""
+    addresses = []
+    for branch in nodes(function.body, tirx.IfThenElse):
+        for address, mask in filter(None, (_alignment_test(each, pointer) for each in _conjuncts(branch.condition))):
+            addresses.append(address)
+            for copy in nodes(branch.then_case, tirx.Call):
+                if callee(copy) == _ASYNC_COPY and callee(source := copy.args[1]) == "tirx.tvm_access_ptr":
+                    low_bits = int(copy.args[2]) * item_bytes(source.args[0].dtype) - 1
+                    addresses += [source] if mask & low_bits == low_bits else []
+    return addresses
+
+
 def alignment(function: Node, pointer: Node, *, only_sure: bool = False) -> int:
     """That of a pointer's widest access. Where an intrinsic takes the pointer it may be 16 bytes, though not surely."""
     widths = [1]
     accesses = nodes(function.body, tirx.BufferLoad, tirx.BufferStore, tirx.Call)
     one_element = [node.args[0] for node in accesses if callee(node) in (_PREFETCH, _ATOMIC_LOAD)]
     copied_singly = [node.args[1] for node in accesses if callee(node) == _ASYNC_COPY and node.args[2] == 1]
+    tested = _tested_by_the_kernel(function, pointer)
     for node in accesses:
-        if any(map(node.same_as, one_element)):
+        if any(map(node.same_as, one_element + tested)):
             continue
         if any(map(node.same_as, copied_singly)) and any(map(pointer.same_as, node.args)):
             widths.append(item_bytes(node.args[0].dtype))
