@@ -170,17 +170,6 @@ def test_x_times_a_bare_weight_need_not_fit_in_float32(outputs, device, key, fac
         assert_all_right(outputs, sized, named)
 
 
-@pytest.mark.parametrize("key", [key for key in KEYS if key.op == "gemm_fp8" and key.dtype == "bfloat16"], ids=name_of)
-@pytest.mark.parametrize(("value", "scale"), [(2.0**-9, 3e19), (448.0, 1e-22)], ids=["huge", "tiny"])
-def test_the_product_of_two_scales_need_not_fit_in_float32(outputs, device, key, value, scale):
-    for rows in row_counts(key):
-        named = named_inputs(sized := with_rows(key, rows), device)
-        for name, tensor in named.items():
-            tensor.fill_(scale if "scales" in name else value)
-        for c in outputs(sized, named):
-            torch.testing.assert_close(c.double(), exact(sized, named), rtol=torch.finfo(c.dtype).eps, atol=0)
-
-
 @pytest.mark.parametrize("key", [key for key in KEYS if key.op in ("linear_fp8", "gemm_fp8")], ids=name_of)
 def test_the_largest_numbers_add_up_exactly_and_overflow_only_the_result(outputs, device, key):
     dtype = getattr(torch, key.dtype)

@@ -14,7 +14,7 @@ def _hopper(block_m: int, block_n: int, stages: int, cluster: int = 1, buffers: 
     return Config.of("hopper", block_m=block_m, block_n=block_n, stages=stages, cluster=cluster, buffers=buffers)
 
 
-_LOW, _SQUARE, _WIDE = _hopper(64, 128, 8), _hopper(128, 128, 5), _hopper(128, 256, 4)
+_LOW, _SQUARE, _WIDE = _hopper(64, 128, 8), _hopper(128, 128, 4), _hopper(128, 256, 4)
 _WIDE_PAIRS = _hopper(128, 256, 4, cluster=2)
 _OTHER_PAIRS = _hopper(128, 256, 3, cluster=2, buffers=4), _hopper(128, 192, 4, cluster=2, buffers=3)
 #: With fewer, the half of a pair that may have no rows costs more than pairs gain.

@@ -2,17 +2,23 @@
 
 FP8 tensor cores keep about 14 bits of a sum. So they add up only the 128 terms that share a scale, and the threads
 scale those sums and add them in float32. Meanwhile the other warpgroup has the tensor cores.
+
+A block whose survey finds extreme scales works out its tiles `again`, and then applies two scales one after the other
+where it must. Its partner in a cluster may have finished, so it does that alone.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import tilelang.language as T
 
-from kernelforge.frontend.dsl import Expr, PrimFunc, assume_aligned
+from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned
 from kernelforge.ops.by_hand import BY_HAND, MOST_ROWS, far, span
 from kernelforge.ops.gemm_fp8.problem import Arguments, Problem
+from kernelforge.ops.gemm_fp8.scales import factors
+from kernelforge.ops.gemm_fp8.survey import Survey
 from kernelforge.ops.grouped_gemm.epilogue import STRIP, Epilogue
 from kernelforge.ops.grouped_gemm.problem import Tile
 from kernelforge.ops.hardware import FP8, GROUP, LINE, SLAB, VECTOR, WARP
@@ -38,6 +44,11 @@ class Knobs(NamedTuple):
         return self.block_m // SLAB * WARPGROUP
 
 
+def _has_aligned_pairs(scales: Buffer) -> Expr:
+    starts_on_pair = T.reinterpret(T.address_of(scales[0, 0]), "uint64") & 7 == 0
+    return T.And(T.And(scales.strides[1] == 1, scales.strides[0] % 2 == 0), starts_on_pair)
+
+
 @T.meta_class
 class _Ring:
     """The stages of shared memory between the loading warps and the multiplying ones, and a thread's place in them."""
@@ -48,12 +59,15 @@ class _Ring:
         self.part, self.run = (knobs.block_n, LINE) if knobs.block_n % GROUP else (GROUP, GROUP)
         self.a = Operand(FP8, knobs.stages, knobs.block_m, GROUP, True, name="a")
         self.b = Operand(FP8, knobs.stages, knobs.block_n, GROUP, True, name="b")
-        self.a_scales = T.alloc_shared((knobs.stages, knobs.block_m), "float32")
+        #: The steps whose scales are loaded at once. Where a's lie by rows, two cost no more than one.
+        self.together = math.gcd(2, knobs.stages, p.step_count)
+        self.a_scales = T.alloc_shared((knobs.stages // self.together, knobs.block_m, self.together), "float32")
         # Static shared memory has room beside the barriers, where the rest may have none.
         self.b_scales = T.alloc_shared((knobs.stages, knobs.block_n // self.run), "float32", scope="shared")
         self.full = T.alloc_barrier([1 + WARP] * knobs.stages)
-        readers = knobs.workers // WARP * knobs.cluster
-        self.empty = (T.alloc_cluster_barrier if knobs.cluster > 1 else T.alloc_barrier)([readers] * knobs.stages)
+        # The workers' warps and the survey's read each stage. See `_release`.
+        arrivals = (knobs.workers // WARP + 1) * (WARP + knobs.cluster - 1)
+        self.empty = (T.alloc_cluster_barrier if knobs.cluster > 1 else T.alloc_barrier)([arrivals] * knobs.stages)
         self.place = Place(knobs.stages, name="place")
 
     @T.inline
@@ -68,7 +82,7 @@ class _Ring:
             number += self.t.processors // knobs.cluster
 
     @T.inline
-    def load(self, tile: Tile) -> None:
+    def load(self, tile: Tile, again: bool = False) -> None:
         knobs = self.knobs
         for step in T.serial(self.p.step_count):
             stage, along = self.place.stage[0], span(step * GROUP, GROUP)
@@ -78,7 +92,7 @@ class _Ring:
                 self.b.box(stage, 0, 0, knobs.block_n * GROUP),
                 barrier=self.full[stage],
                 leader_scope_threads=WARP,
-                cluster_mask=(1 << knobs.cluster) - 1 if knobs.cluster > 1 else None,
+                cluster_mask=(1 << knobs.cluster) - 1 if knobs.cluster > 1 and not again else None,
             )
             T.tma_copy(
                 self.t.a[span(tile.top, knobs.block_m), along],
@@ -91,57 +105,102 @@ class _Ring:
                 T.mbarrier_arrive(self.full[stage])
             self.place.advance()
 
-    @T.inline
-    def load_scales(self, tile: Tile) -> None:
-        """Those of a and of b, one by one, since TMA could not take them in any strides."""
-        lane = T.get_thread_binding() % WARP
-        # Unrolled, its addresses would not fit a loader's registers.
-        for step in T.unroll(self.p.step_count, unroll_factor=1):
-            T.mbarrier_wait_parity(self.empty[self.place.stage[0]], self.place.phase[0] ^ 1)
-            for turn in T.unroll(self.knobs.block_m // WARP):
-                row = T.min(tile.top + turn * WARP + lane, self.p.rows - 1)
-                T.ptx_cp_async(
-                    T.access_ptr(self.a_scales[self.place.stage[0], turn * WARP + lane], "w", 1),
-                    T.access_ptr(self.t.a_scales[far((row, step))], "r", 1),
-                    1,
-                )
-            if lane < self.b_scales.shape[1]:
-                block = T.min(tile.left + lane * self.run, self.p.width - 1) // GROUP
-                T.ptx_cp_async(
-                    T.access_ptr(self.b_scales[self.place.stage[0], lane], "w", 1),
-                    T.access_ptr(self.t.b_scales[far((block, step))], "r", 1),
-                    1,
-                )
-            T.cp_async_barrier_noinc(self.full[self.place.stage[0]])
-            self.place.advance()
+    def _a_scale(self, stage: Expr, row: Expr) -> Expr:
+        return self.a_scales[stage // self.together, row, stage % self.together]
 
     @T.inline
-    def multiply(self, warp: Expr, out: Epilogue, tile: Tile) -> None:
+    def _load_scales_by(self, tile: Tile, width: int) -> None:
+        """One copy takes `width` of a's scales. Stages are released in order, so it waits only for the last."""
+        lane, together, place = T.get_thread_binding() % WARP, self.together, self.place
+        # Unrolled, its addresses would not fit a loader's registers.
+        for group in T.unroll(self.p.step_count // together, unroll_factor=1):
+            stage, step = place.stage[0], group * together
+            T.mbarrier_wait_parity(self.empty[stage + together - 1], place.phase[0] ^ 1)
+            for turn in T.unroll(self.knobs.block_m // WARP):
+                row = T.min(tile.top + turn * WARP + lane, self.p.rows - 1)
+                for at in T.unroll(together // width):
+                    T.ptx_cp_async(
+                        T.access_ptr(self.a_scales[stage // together, turn * WARP + lane, at], "w", width),
+                        T.access_ptr(self.t.a_scales[far((row, step + at))], "r", width),
+                        width,
+                    )
+            if lane < self.b_scales.shape[1] * together:
+                block = T.min(tile.left + lane // together * self.run, self.p.width - 1) // GROUP
+                T.ptx_cp_async(
+                    T.access_ptr(self.b_scales[stage + lane % together, lane // together], "w", 1),
+                    T.access_ptr(self.t.b_scales[far((block, step + lane % together))], "r", 1),
+                    1,
+                )
+            for _ in T.unroll(together):
+                T.cp_async_barrier_noinc(self.full[place.stage[0]])
+                place.advance()
+
+    @T.inline
+    def load_scales(self, tile: Tile) -> None:
+        """Those of a and of b, by plain copies, since TMA could not take them in any strides."""
+        if self.together > 1 and _has_aligned_pairs(self.t.a_scales):
+            self._load_scales_by(tile, 2)
+        else:
+            self._load_scales_by(tile, 1)
+
+    @T.inline
+    def _release(self, stage: Expr, again: bool) -> None:
+        """Say that this warp has read a stage: each lane to its own block, and one lane to each other of the cluster.
+
+        One lane could speak for all here too, but compute-sanitizer would report a race. A block that is alone takes
+        the other arrivals itself, in place of those that its partners would send.
+        """
+        lane, cluster = T.get_thread_binding() % WARP, self.knobs.cluster
+        T.mbarrier_arrive(self.empty[stage])
+        if cluster > 1:
+            T.sync_warp()
+            if lane < cluster - 1:
+                T.mbarrier_arrive(self.empty[stage], None if again else (T.get_block_binding() + 1 + lane) % cluster)
+
+    @T.inline
+    def show_scales(self, survey: Survey, _tile: Tile, again: bool = False) -> None:
+        lane, place = T.get_thread_binding() % WARP, self.place
+        for _step in T.unroll(self.p.step_count, unroll_factor=1):
+            T.mbarrier_wait_parity(self.full[place.stage[0]], place.phase[0])
+            for turn in T.unroll(self.knobs.block_m // WARP):
+                survey.note(self._a_scale(place.stage[0], turn * WARP + lane))
+            survey.note(self.b_scales[place.stage[0], lane % self.b_scales.shape[1]])
+            self._release(place.stage[0], again)
+            place.advance()
+
+    @T.inline
+    def multiply(self, warp: Expr, out: Epilogue, tile: Tile, again: bool = False) -> None:
         """Between two products, the tensor cores wait for this warp. So all else that can be is done during one."""
         knobs, place, lane = self.knobs, self.place, T.get_thread_binding() % WARP
         parts, runs = knobs.block_n // self.part, self.part // self.run
         sums, part_sums = T.alloc_local((knobs.block_n // 2,), "float32"), T.alloc_local((self.part // 2,), "float32")
-        row_scales, scales = T.alloc_local((2,), "float32"), T.alloc_local((runs, 2), "float32")
+        row_scales = T.alloc_local((2,), "float32")
+        first_scales, scales = T.alloc_local((runs, 2), "float32"), T.alloc_local((runs, 2), "float32")
         for at in T.unroll(sums.shape[0]):
             sums[at] = 0
-        for _step in T.unroll(self.p.step_count, unroll_factor=_UNROLLED_STEPS):
+        for _step in T.unroll(self.p.step_count, unroll_factor=1 if again else _UNROLLED_STEPS):
             T.mbarrier_wait_parity(self.full[place.stage[0]], place.phase[0])
             for part in T.unroll(parts):
                 multiply_part(self.a, self.b, place.stage[0], warp // 4, part * self.part, part_sums)
                 for half in T.unroll(2):
                     if part == 0:
-                        row_scales[half] = self.a_scales[place.stage[0], warp * STRIP + half * 8 + lane // 4]
+                        row_scales[half] = self._a_scale(place.stage[0], warp * STRIP + half * 8 + lane // 4)
                     for run in T.unroll(runs):
-                        scales[run, half] = row_scales[half] * self.b_scales[place.stage[0], part * runs + run]
+                        block_scale = self.b_scales[place.stage[0], part * runs + run]
+                        if again:
+                            first, second = factors(row_scales[half], block_scale)
+                            first_scales[run, half], scales[run, half] = first, second
+                        else:
+                            scales[run, half] = row_scales[half] * block_scale
                 if part == parts - 1:
                     self.place.advance()
                 T.wait_wgmma(0)
                 T.warpgroup_fence_operand(part_sums)
                 if part == parts - 1:
-                    T.sync_warp()
-                    if lane < knobs.cluster:
-                        T.mbarrier_arrive(self.empty[place.previous[0]], lane if knobs.cluster > 1 else None)
+                    self._release(place.previous[0], again)
                 for at in T.unroll(self.part // 2):
+                    if again:
+                        part_sums[at] *= first_scales[2 * at // self.run, at // 2 % 2]
                     sums[part * self.part // 2 + at] += scales[2 * at // self.run, at // 2 % 2] * part_sums[at]
         # There are no registers to hold this tile beside the next one's sums.
         out.take(sums, tile)
@@ -151,7 +210,7 @@ class _Ring:
 def build(p: Problem, knobs: Knobs) -> PrimFunc:
     cluster, workers = knobs.cluster, knobs.workers
     moves_registers = workers > WARPGROUP
-    threads = workers + (WARPGROUP if moves_registers else 2 * WARP)
+    threads = workers + (WARPGROUP if moves_registers else 3 * WARP)
 
     @T.macro
     def body(t: Arguments) -> None:
@@ -165,6 +224,7 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
             warp = T.shfl_sync(T.get_thread_binding() // WARP, 0)
             ring = _Ring(p, knobs, t)
             out = Epilogue(p, warp, knobs.block_m, knobs.block_n, knobs.buffers)
+            survey = Survey()
             if cluster > 1:
                 T.cluster_sync()
             T.pdl_sync()
@@ -174,17 +234,31 @@ def build(p: Problem, knobs: Knobs) -> PrimFunc:
                     T.dec_max_nreg(_LOADER_REGISTERS)
                 if warp == workers // WARP:
                     ring.for_each_tile(ring.load)
+                    if survey.finds_extremes():
+                        ring.for_each_tile(functools.partial(ring.load, again=True))
                 elif warp == workers // WARP + 1:
                     ring.for_each_tile(ring.load_scales)
+                    if survey.finds_extremes():
+                        ring.for_each_tile(ring.load_scales)
                     # A thread must outlast its copies.
                     T.ptx_commit_group()
                     T.ptx_wait_group(0)
+                elif warp == workers // WARP + 2:
+                    ring.for_each_tile(functools.partial(ring.show_scales, survey))
+                    survey.report()
+                    # The loaders count on every reader, so this warp goes round again too.
+                    if survey.finds_extremes():
+                        ring.for_each_tile(functools.partial(ring.show_scales, survey, again=True))
             else:
                 if moves_registers:
                     T.inc_max_nreg(_WORKER_REGISTERS)
                 ring.a.describe()
                 ring.b.describe()
                 ring.for_each_tile(functools.partial(ring.multiply, warp, out))
+                if survey.finds_extremes():
+                    # The first results must have landed before the second set out.
+                    T.tma_store_wait(0, read=False)
+                    ring.for_each_tile(functools.partial(ring.multiply, warp, out, again=True))
                 T.tma_store_wait(0)
             # A block must outlast its partner's arrivals on its barriers.
             if cluster > 1:

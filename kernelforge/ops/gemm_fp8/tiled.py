@@ -7,6 +7,7 @@ import tilelang.language as T
 from kernelforge.frontend.dsl import Buffer, Expr, PrimFunc, assume_aligned
 from kernelforge.ops.by_hand import MOST_ROWS, far
 from kernelforge.ops.gemm_fp8.problem import Arguments, Problem
+from kernelforge.ops.gemm_fp8.scales import factors
 from kernelforge.ops.grouped_gemm.problem import Tile
 from kernelforge.ops.grouped_gemm.stages import Stages, Window, rows_window, run_stages
 from kernelforge.ops.grouped_gemm.tiled import PASS_CONFIGS
@@ -32,7 +33,7 @@ class _Sums:
         self.b = Stages(FP8, knobs.stages, knobs.threads, (knobs.block_n, GROUP), knobs.lanes, name="b")
         self.sums = T.alloc_fragment((knobs.block_m, knobs.block_n), "float32")
         self.step_sums = T.alloc_fragment((knobs.block_m, knobs.block_n), "float32")
-        self.scales = T.alloc_fragment((knobs.block_m,), "float32")
+        self.first, self.second = (T.alloc_fragment((knobs.block_m,), "float32") for _ in range(2))
 
     def loads(self, step: Expr) -> list[tuple[Stages, Buffer, Window]]:
         p, tile = self.p, self.tile
@@ -44,12 +45,13 @@ class _Sums:
     @T.inline
     def multiply(self, step: Expr, stage: Expr) -> None:
         t, tile = self.t, self.tile
-        for row in T.Parallel(self.scales.shape[0]):
+        for row in T.Parallel(self.first.shape[0]):
             row_scale = t.a_scales[far((T.min(tile.top + row, self.p.rows - 1), step))]
-            self.scales[row] = row_scale * t.b_scales[far((tile.left // GROUP, step))]
+            first, second = factors(row_scale, t.b_scales[far((tile.left // GROUP, step))])
+            self.first[row], self.second[row] = first, second
         T.gemm(self.a.tiles[stage, :, :], self.b.tiles[stage, :, :], self.step_sums, transpose_B=True, clear_accum=True)
         for row, column in T.Parallel(*self.sums.shape):
-            self.sums[row, column] += self.scales[row] * self.step_sums[row, column]
+            self.sums[row, column] += self.second[row] * (self.first[row] * self.step_sums[row, column])
 
 
 def build(p: Problem, knobs: Knobs, pdl: bool) -> PrimFunc:
