@@ -12,7 +12,7 @@ kernels:
     shapes:
       - {rows: 1..8192, n: [4096, 6144, 24576], k: 4096}
       - {rows: 1..8192, n: 4096, k: 12288}
-    tune_at: {rows: [128, 512, 1024, 4096]}
+    tune_at: {rows: [64, 128, 256, 512, 1024, 4096]}
   - op: quantize_fp8
     dtypes: [bfloat16]
     shapes: {rows: 1..8192, cols: [4096, 12288]}

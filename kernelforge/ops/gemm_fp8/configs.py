@@ -14,6 +14,8 @@ def _hopper(block_m: int, block_n: int, stages: int, cluster: int = 1, buffers: 
     return Config.of("hopper", block_m=block_m, block_n=block_n, stages=stages, cluster=cluster, buffers=buffers)
 
 
+#: With few rows, only tiles as narrow as these give every multiprocessor one.
+_SMALL, _NARROW = _hopper(64, 64, 8, buffers=1), _hopper(128, 64, 8, buffers=1)
 _LOW, _SQUARE, _WIDE = _hopper(64, 128, 8), _hopper(128, 128, 4), _hopper(128, 256, 4)
 _WIDE_PAIRS = _hopper(128, 256, 4, cluster=2)
 _OTHER_PAIRS = _hopper(128, 256, 3, cluster=2, buffers=4), _hopper(128, 192, 4, cluster=2, buffers=3)
@@ -39,7 +41,7 @@ def candidates(family: Key, target: Target) -> list[Config]:
         return [Config.of("portable")]
     if without_fp8(target):
         return []
-    hopper = [_LOW, _SQUARE, _WIDE, _WIDE_PAIRS, *_OTHER_PAIRS] if _takes_tma(family, target) else []
+    hopper = [_SMALL, _NARROW, _LOW, _SQUARE, _WIDE, _WIDE_PAIRS, *_OTHER_PAIRS] if _takes_tma(family, target) else []
     return [*hopper, _TILED, _TILED_LOW]
 
 
@@ -48,7 +50,7 @@ def default(key: Key, target: Target) -> Config:
     if not target.is_cuda:
         return Config.of("portable")
     wide = _WIDE_PAIRS if key.size("rows") >= _LEAST_PAIRED_ROWS else _WIDE
-    tiles = (_LOW, _SQUARE, wide) if _takes_tma(key, target) else (_TILED_LOW, _TILED)
+    tiles = (_SMALL, _LOW, _SQUARE, wide) if _takes_tma(key, target) else (_TILED_LOW, _TILED)
     if key.size("rows") <= SLAB:
         return tiles[0]
     return next((config for config in tiles if _tiles(key, config) <= _PROCESSORS), tiles[-1])
