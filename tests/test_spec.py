@@ -179,7 +179,7 @@ def test_specs_are_found_by_file_folder_or_built_in_name(tmp_path, monkeypatch):
         find_specs(["gla_decod"])
 
 
-@pytest.mark.parametrize(("page", "variants"), [("README.md", 1), ("docs/specs.md", 14)])
+@pytest.mark.parametrize(("page", "variants"), [("README.md", 1), ("docs/reference/specs.md", 14)])
 def test_the_documented_specs_are_valid(tmp_path, page, variants):
     (example,) = re.findall(r"```yaml\n([^`]*op: [^`]*)```", (ROOT / page).read_text())
     (tmp_path / "model.yaml").write_text(example)

@@ -26,6 +26,8 @@ def test_a_gpu_gets_its_own_target_before_its_familys(capability, built, wanted)
 
 
 def test_the_docs_give_each_gpu_the_target_that_it_would_choose():
-    rows = re.findall(r"^\| [^|]+ \| (\d+)\.(\d) \| `(\w+)`", (ROOT / "docs" / "install.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| [^|]+ \| (\d+)\.(\d) \| `(\w+)`", (ROOT / "docs" / "reference" / "install.md").read_text(), re.MULTILINE
+    )
     assert {name for *_, name in rows} == set(TARGETS) - {"cpu"}
     assert [best_target((int(major), int(minor))).name for major, minor, _ in rows] == [name for *_, name in rows]

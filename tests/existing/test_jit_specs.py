@@ -64,7 +64,8 @@ def test_entries_of_one_name_must_be_of_one_function(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("page", "module", "variants"), [("README.md", "gemm.py", 2), ("docs/existing_kernels.md", "my_kernels/gemm.py", 4)]
+    ("page", "module", "variants"),
+    [("README.md", "gemm.py", 2), ("docs/reference/existing_kernels.md", "my_kernels/gemm.py", 4)],
 )
 def test_the_documented_entries_are_valid(tmp_path, page, module, variants):
     source = """
