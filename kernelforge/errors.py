@@ -69,7 +69,7 @@ def unknown_name(owner: str, kind: str, name: str, known: Iterable[str]) -> str:
 
 
 def describe_error(error: BaseException, package: str) -> str:
-    """The error, after the last line of a package's code that led to it."""
+    """The error, after the last line of a package's code that led to it. A `jit` entry's package is ""."""
     import traceback
 
     marker = f"/{package.replace('.', '/')}/"
@@ -77,7 +77,9 @@ def describe_error(error: BaseException, package: str) -> str:
     if isinstance(error, SyntaxError):
         places.append((error.filename or "", error.lineno))
     where = [f"{filename.rpartition(marker)[2]}:{line}: " for filename, line in places if marker in filename]
-    text = error.msg if isinstance(error, SyntaxError) else str(error).strip().replace(package, "the plugin")
+    text = error.msg if isinstance(error, SyntaxError) else str(error).strip()
+    if package:
+        text = text.replace(package, "the plugin")
     return f"{''.join(where[-1:])}{type(error).__name__}: {text}"
 
 

@@ -9,6 +9,8 @@ import torch
 
 import kernelforge
 from kernelforge.compiler.lowered import Label
+from kernelforge.errors import describe_error
+from kernelforge.spec import read_spec
 from kernelforge.targets import TARGETS
 from tests.existing.entries import AFFINE, ENTRIES, ODD_TEXT, SOURCE, spec_of
 from tests.existing.helpers import FEATURES, fresh, write
@@ -207,6 +209,11 @@ def test_tuning_rejects_wrong_configs_and_says_what_it_checked_against(tmp_path,
     refusal = cli("tune", spec_of(tmp_path, ENTRIES[3], ENTRIES[6]), *where, status=1).stderr
     assert "pick reads the int32 tensor ids, so measuring it needs an `inputs` function" in refusal
     assert "shifted has no range for rows under `dynamic`" in refusal
+
+
+def test_an_error_in_an_entrys_code_keeps_its_words(tmp_path):
+    (op,) = read_spec(spec_of(tmp_path, ENTRIES[1])).ops
+    assert describe_error(ValueError("no such size"), op.package) == "ValueError: no such size"
 
 
 @pytest.mark.slow
