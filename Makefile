@@ -17,7 +17,7 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --upgrade pip
 	$(INSTALL) $(TORCH)
-	$(INSTALL) --editable '.[compiler,ray,s3,dev]'
+	$(INSTALL) --editable '.[compiler,ray,s3,signing,dev]'
 	touch $@
 
 demo: install

@@ -37,6 +37,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _own_default_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELFORGE_CACHE", str(tmp_path / "default-cache"))
+    monkeypatch.delenv("KERNELFORGE_TRUST", raising=False)
 
 
 @pytest.fixture(autouse=True)

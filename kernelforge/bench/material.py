@@ -13,6 +13,7 @@ from kernelforge.keys import Key
 from kernelforge.runtime.native import map_library
 from kernelforge.spec import Spec, ops_of
 from kernelforge.store.release import Choice, Library, Served
+from kernelforge.store.trust import asked_for
 from kernelforge.targets import Target
 from kernelforge.tuner.pinned import Trials, build_trials
 
@@ -101,13 +102,14 @@ def _from_cache(
     lack: str,
 ) -> Material:
     """What the current release serves. The strategies are compared where the cache has their candidates."""
-    cache = builder.cache
-    held = () if cache.is_absent() else cache.current().libraries
+    cache, trusted = builder.cache, asked_for()
+    held = () if cache.is_absent() else cache.current(trusted).libraries
     libraries = {each.op: each for each in held if each.op in ops and each.target == target.name}
     binaries = {library.checksum: cache.read_library(library) for library in libraries.values()}
     natives = {name: map_library(name, binaries[library.checksum]) for name, library in libraries.items()}
     candidates = {}
-    for family in families(specs, target).values():
+    # No signature covers the candidates.
+    for family in () if trusted else families(specs, target).values():
         if family.op.name in ops and (found := find_candidates(cache, family, any_tools=True)) and found.configs:
             candidates[family.key] = Trials.of(family.op, found.binary, family.kernels(found.configs))
     subjects = {}

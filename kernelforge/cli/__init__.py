@@ -28,6 +28,7 @@ _COMMANDS = (
     "rollback",
     "drop",
     "gc",
+    "keygen",
     "export",
     "push",
     "pull",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,6 +13,9 @@ from kernelforge.store import host, wheel
 from kernelforge.store.bundle import make_bundle, write_folder
 from kernelforge.store.cache import Cache
 from kernelforge.targets import Target
+
+if TYPE_CHECKING:
+    from kernelforge.store.key_files import PrivateKey
 
 
 def _checked_by(check: Callable[[str], object]) -> Callable[[str], str]:
@@ -39,6 +43,7 @@ def _checked_by(check: Callable[[str], object]) -> Callable[[str], str]:
 )
 @options.built_targets
 @options.release
+@options.sign
 @options.common
 def export(
     destination: Path,
@@ -46,6 +51,7 @@ def export(
     wheel_version: str | None,
     targets: Sequence[Target],
     release_id: str | None,
+    keys: Sequence["PrivateKey"],
     cache: Cache,
     as_json: bool,
 ) -> None:
@@ -54,13 +60,16 @@ def export(
         raise click.UsageError("--wheel-version goes with --wheel")
     if destination.suffix == ".whl":
         raise click.UsageError("DEST is a folder; for a wheel, give --wheel NAME, which names the file in it")
-    bundle, path = make_bundle(cache, release_id, {target.name for target in targets}), destination.absolute()
+    terminal, path = Terminal(), destination.absolute()
+    bundle = make_bundle(cache, release_id, {target.name for target in targets}, keys, terminal)
     if name:
         path = wheel.write_wheel(bundle, path, name, wheel_version)
     else:
-        write_folder(bundle, path, Terminal())
+        write_folder(bundle, path, terminal)
     needs = host.describe_needs(bundle.release.libraries)
     if as_json:
-        print_json({"release": bundle.release.id, "path": str(path), "needs": needs})
+        print_json({"release": bundle.release.id, "path": str(path), "needs": needs, "signers": bundle.signers})
     else:
         click.echo(f"release {bundle.release.id} in {printable(str(path))} needs {needs}")
+        for signer in bundle.signers:
+            click.echo(f"it has a signature by key {signer}")

@@ -6,9 +6,9 @@ import click
 
 from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, count, origin, print_json, print_table
-from kernelforge.errors import printable
+from kernelforge.errors import CacheError, printable
 from kernelforge.keys import Json
-from kernelforge.store import history
+from kernelforge.store import history, release_signatures
 from kernelforge.store.cache import Cache
 from kernelforge.store.programs import Listing
 from kernelforge.store.release import Served
@@ -73,6 +73,17 @@ def _origins(item: Served) -> str:
     return ", ".join(dict.fromkeys(origin(bucket.choice) for bucket in item.buckets))
 
 
+def _signers(cache: Cache, release_id: str) -> list[str]:
+    """Empty for a release that `gc` has just taken, or whose signatures cannot be listed."""
+    try:
+        signatures, faults = release_signatures.find(cache, cache.read_manifest(release_id))
+    except CacheError as error:
+        signatures, faults = [], [str(error)]
+    for fault in faults:
+        Terminal().notice(fault)
+    return [each.signer for each in signatures]
+
+
 def _list_releases(cache: Cache, as_json: bool) -> None:
     listed: list[Json] = [
         {
@@ -81,6 +92,7 @@ def _list_releases(cache: Cache, as_json: bool) -> None:
             "time": datetime.fromtimestamp(written, timezone.utc).isoformat(timespec="seconds"),
             "targets": release.targets,
             "specs": sorted({spec for spec, _ in release.specs}),
+            "signers": _signers(cache, release.id),
         }
         for number, release, written in history.past_releases(cache, Terminal())
     ]
@@ -88,4 +100,5 @@ def _list_releases(cache: Cache, as_json: bool) -> None:
         print_json({"releases": listed})
         return
     rows = [[", ".join(cell) if isinstance(cell, list) else cell for cell in each.values()] for each in listed]
-    print_table(f"Releases in {cache.path}, newest first", ["generation", "release", "time", "targets", "specs"], rows)
+    headers = ["generation", "release", "time", "targets", "specs", "signers (unchecked)"]
+    print_table(f"Releases in {cache.path}, newest first", headers, rows)

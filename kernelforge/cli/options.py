@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,9 +10,11 @@ import click
 
 from kernelforge.errors import unknown_name
 from kernelforge.store.cache import Cache
+from kernelforge.store.trust import asked_for
 from kernelforge.targets import TARGETS, Target
 
 if TYPE_CHECKING:
+    from kernelforge.store.key_files import PrivateKey
     from kernelforge.workers.cluster import Cluster
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -52,8 +54,19 @@ def _cache(context: click.Context, _parameter: click.Parameter, path: str | None
     return cache
 
 
+def _private_keys(_context: click.Context, _parameter: click.Parameter, paths: Sequence[str]) -> list["PrivateKey"]:
+    if not paths:
+        return []
+    from kernelforge.store.key_files import read_private
+
+    return [read_private(path) for path in paths]
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
 def common(command: Command) -> Command:
-    command = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")(command)
+    command = as_json(command)
     return click.option(
         "--cache",
         type=click.Path(file_okay=False),
@@ -79,6 +92,22 @@ targets = click.option(
     help=f"Repeatable: {', '.join(TARGETS)}. Default: the spec's, else the GPU present, else cpu.",
 )
 release = click.option("--release", "release_id", metavar="ID", help="Default: the current one.")
+# These two take text and not click's paths, whose errors would show a key that was given in place of its file.
+sign = click.option(
+    "--sign",
+    "keys",
+    multiple=True,
+    metavar="KEY",
+    callback=_private_keys,
+    help="Repeatable: sign the release with the private key in this file.",
+)
+trust = click.option(
+    "--trust",
+    multiple=True,
+    metavar="PUB",
+    callback=lambda _context, _parameter, paths: asked_for(paths or None),
+    help="Repeatable: refuse a release that none of these public keys signed. Default: KERNELFORGE_TRUST.",
+)
 built_targets = click.option(
     "--target", "targets", type=target, multiple=True, help="Repeatable. Default: every target."
 )

@@ -1,15 +1,18 @@
 """The push and pull commands. They import fsspec only when they run, and not for `--help`."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
 
 from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, count, megabytes, print_json
-from kernelforge.errors import printable
+from kernelforge.store.bundle import make_bundle
 from kernelforge.store.cache import Cache
+from kernelforge.store.trust import Trust
 
 if TYPE_CHECKING:
+    from kernelforge.store.key_files import PrivateKey
     from kernelforge.store.transfer import Transfer
 
 
@@ -22,26 +25,29 @@ def _url(text: str) -> str:
 @click.command()
 @click.argument("url", type=_url)
 @options.release
+@options.sign
 @options.common
-def push(url: str, release_id: str | None, cache: Cache, as_json: bool) -> None:
+def push(url: str, release_id: str | None, keys: Sequence["PrivateKey"], cache: Cache, as_json: bool) -> None:
     """Make a release current at URL, such as s3://bucket/kernels."""
     from kernelforge.store import transfer
     from kernelforge.store.remote import Remote
 
-    remote = Remote(url)
-    _report(transfer.push(cache, remote, release_id, Terminal()), str(remote), as_json)
+    remote, terminal = Remote(url), Terminal()
+    bundle = make_bundle(cache, release_id, keys=keys, progress=terminal)
+    _report(transfer.push(cache, remote, bundle, terminal), str(remote), as_json)
 
 
 @click.command()
 @click.argument("url", type=_url)
 @options.release
+@options.trust
 @options.common
-def pull(url: str, release_id: str | None, cache: Cache, as_json: bool) -> None:
+def pull(url: str, release_id: str | None, trust: Trust | None, cache: Cache, as_json: bool) -> None:
     """Make the release at URL current in the cache."""
     from kernelforge.store import transfer
     from kernelforge.store.remote import Remote
 
-    _report(transfer.pull(cache, Remote(url), release_id, Terminal()), printable(str(cache.path)), as_json)
+    _report(transfer.pull(cache, Remote(url), release_id, Terminal(), trust), str(cache), as_json)
 
 
 def _report(done: "Transfer", place: str, as_json: bool) -> None:

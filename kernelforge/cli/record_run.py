@@ -9,10 +9,12 @@ from typing import Literal, NoReturn
 
 import click
 
+from kernelforge.cli import options
 from kernelforge.errors import printable
 from kernelforge.frontend.recording import Recorder
 from kernelforge.runtime.interception.command import environment
 from kernelforge.store.cache import Cache
+from kernelforge.store.trust import Trust
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _SETTINGS = {"allow_interspersed_args": False}
@@ -63,13 +65,23 @@ def record(folder: Path, command: Sequence[str]) -> None:
     help="For a kernel that was not built: raise KernelMissError, or warn and have TileLang compile it.",
 )
 @click.option("--record", "folder", type=_FOLDER, metavar="DIR", help="Save each missed kernel, for the next build.")
+@options.trust
 @_command
-def run(path: Path | None, on_miss: Literal["raise", "fallback"], folder: Path | None, command: Sequence[str]) -> None:
+def run(
+    path: Path | None,
+    on_miss: Literal["raise", "fallback"],
+    folder: Path | None,
+    trust: Trust | None,
+    command: Sequence[str],
+) -> None:
     """Run a command, with every TileLang kernel from the cache."""
     cache = Cache(path)
     _check_reachable(command)
+    # The command's processes check what they load for themselves. This makes a refusal come before any of them starts.
+    if trust and not (cache.unlocated or cache.is_absent()):
+        cache.snapshot(None, trust)
     if folder:
         Recorder(folder)
     elif on_miss == "raise":
         cache.current()
-    _become(command, environment(on_miss, None if cache.unlocated else cache.path, folder))
+    _become(command, environment(on_miss, None if cache.unlocated else cache.path, folder, trust))

@@ -16,6 +16,7 @@ from kernelforge.runtime.native import map_library
 from kernelforge.store import host
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import Library, Release
+from kernelforge.store.trust import asked_for
 from kernelforge.store.verify import publishing_problem, verify
 from kernelforge.targets import CPU, TARGETS, Target, best_target
 from kernelforge.tilelang_versions import OLDEST_TILELANG, TILELANG
@@ -38,8 +39,9 @@ def diagnose(cache: Cache) -> Diagnosis:
     found = _inventory(cache, gpu, driver)
     problems = [f"serving needs {name}" for name in _NEEDED_TO_SERVE if not found[name]]
     try:
+        trusted = asked_for()
         if not cache.is_absent():
-            release, damage, _ = verify(cache)
+            release, damage, _, _ = verify(cache, trusted)
             problems += damage
             if release:
                 built = ", ".join(release.targets) or "no target"

@@ -16,6 +16,7 @@ from kernelforge.signature import Signature
 from kernelforge.store import host
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import NO_RELEASE, Release
+from kernelforge.store.trust import KeyPaths, asked_for
 
 if TYPE_CHECKING:
     import torch
@@ -175,6 +176,7 @@ def load(
     on_miss: Literal["raise", "fallback"] = "raise",
     miss_log: str | os.PathLike[str] | None = None,
     pdl: bool = True,
+    trust: KeyPaths | None = None,
 ) -> Kernels:
     """Load a release, and check the checksum of each of its libraries. This does not initialise CUDA.
 
@@ -187,11 +189,14 @@ def load(
             torch and warns once for each key. With "fallback", an absent cache warns and loads empty.
         miss_log: a file to append each new missed key to, for `kernelforge suggest`. Processes can share one.
         pdl: whether a launch may overlap the end of the kernel before it.
+        trust: the files of public keys. A release that none of them signed raises CacheError, whatever `on_miss` is.
+            By default those in KERNELFORGE_TRUST, and without that no signature is needed.
     """
     if on_miss not in ("raise", "fallback"):
         raise ArgumentError(f'load: on_miss must be "raise" or "fallback", not {on_miss!r}')
     log = path_argument("load: miss_log must be the path of a file", miss_log)
     cache, misses = Cache(path), Misses(fallback=on_miss == "fallback", log=log)
+    trusted = asked_for(trust)
     if misses.fallback and (cache.unlocated or cache.is_absent()):
         if cache.unlocated:
             cause, advice = cache.unlocated, "name a folder with KERNELFORGE_CACHE or load(path)"
@@ -199,7 +204,7 @@ def load(
             cause, advice = f"there is no release in {printable(str(cache.path))}", "run `kernelforge build`"
         warnings.warn(f"{cause}, so torch serves every call; {advice}", FallbackWarning, stacklevel=2)
         return _offered_to_graphs(Kernels(NO_RELEASE, {}, pdl=pdl, misses=misses))
-    chosen, binaries = cache.snapshot(None if release is None else str(release))
+    chosen, binaries = cache.snapshot(None if release is None else str(release), trusted)
     # Where some of its libraries fit this host, each of the others is refused when it is first needed.
     if chosen.libraries and all(map(host.misfit, chosen.libraries)):
         raise CacheError(f"release {chosen.id} cannot run here: {host.misfit(chosen.libraries[0])}")

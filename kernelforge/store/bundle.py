@@ -5,20 +5,29 @@ import os
 import shutil
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelforge.errors import CacheError, printable
 from kernelforge.progress import SILENT, Progress
-from kernelforge.store import documents, files
+from kernelforge.store import documents, files, release_signatures
 from kernelforge.store.cache import Cache
 from kernelforge.store.documents import Generation
 from kernelforge.store.release import Release
 
+if TYPE_CHECKING:
+    from kernelforge.store.key_files import PrivateKey
+
 
 class Bundle(NamedTuple):
     release: Release
-    #: Its libraries and its manifest, by their paths within a cache.
+    #: Its libraries, its manifest and its signatures, by their paths within a cache.
     parts: Mapping[str, bytes]
+
+    @property
+    def signers(self) -> list[str]:
+        """The ids of their keys."""
+        names = (release_signatures.FILE.fullmatch(path.rpartition("/")[2]) for path in self.parts)
+        return [named[2] for named in names if named]
 
     @property
     def contents(self) -> dict[str, bytes]:
@@ -30,18 +39,35 @@ class Bundle(NamedTuple):
         }
 
 
-def make_bundle(cache: Cache, release_id: str | None, targets: Collection[str] = ()) -> Bundle:
-    """With `targets`, it has only those, and so may be a release of its own."""
+def make_bundle(
+    cache: Cache,
+    release_id: str | None,
+    targets: Collection[str] = (),
+    keys: Collection["PrivateKey"] = (),
+    progress: Progress = SILENT,
+) -> Bundle:
+    """It has the signatures that the release has in the cache, and one by each of `keys`.
+
+    With `targets`, it has only those, and so may be a release of its own, which the earlier signatures do not cover.
+    """
     release, binaries = cache.snapshot(release_id)
     built = release.targets
     if absent := sorted(set(targets).difference(built)):
         raise CacheError(f"release {release.id} was built for {', '.join(built) or 'nothing'}, not for {absent[0]}")
+    manifest = cache.read_manifest(release.id)
+    signatures, faults = release_signatures.find(cache, manifest)
+    for fault in faults:
+        progress.notice(f"{fault}; leaving it behind")
     if targets and set(built) != set(targets):
+        if signatures and not keys:
+            progress.notice(f"release {release.id} is signed, but a part of it is a new release; sign that with --sign")
         release, manifest = documents.write_manifest(each for each in release.libraries if each.target in targets)
-    else:
-        manifest = cache.read_manifest(release.id)
+        signatures = []
+    signatures += [key.sign(manifest) for key in keys]
     parts = {documents.library_file(library): binaries[library.checksum] for library in release.libraries}
-    return Bundle(release, parts | {documents.manifest_file(release.id): manifest})
+    parts[documents.manifest_file(release.id)] = manifest
+    parts |= {each.file: each.to_bytes() for each in sorted(signatures, key=lambda each: each.signer)}
+    return Bundle(release, parts)
 
 
 def _is_staged(path: Path) -> bool:

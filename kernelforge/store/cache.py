@@ -12,6 +12,7 @@ from kernelforge.keys import Json
 from kernelforge.store import documents, files
 from kernelforge.store.documents import Generation
 from kernelforge.store.release import Library, Release
+from kernelforge.store.trust import Trust
 
 _Read = TypeVar("_Read")
 _READING_THREADS = 4
@@ -53,6 +54,20 @@ class Cache:
         if self._path is None:
             raise CacheError(f"{self.unlocated}; name a folder with --cache, KERNELFORGE_CACHE or load(path)")
         return self._path
+
+    def __str__(self) -> str:
+        return printable(str(self.path))
+
+    # These three let signatures be read from a cache as from a remote.
+
+    def where(self, name: str) -> str:
+        return f"{self}/{name}"
+
+    def names_in(self, folder: str) -> list[str]:
+        return files.names_in(self.path / folder)
+
+    def require(self, name: str) -> bytes:
+        return files.read(self.path / name)
 
     @property
     def tuning(self) -> Path:
@@ -141,19 +156,23 @@ class Cache:
     def read_manifest(self, release_id: str) -> bytes:
         return files.read_checked(self.manifest_path(release_id), release_id)
 
-    def read_release(self, release_id: str) -> Release:
+    def read_release(self, release_id: str, trust: Trust | None = None) -> Release:
+        """The manifest is read once, so the bytes whose signature is checked are the bytes that are parsed."""
         path = self.manifest_path(release_id)
-        return documents.read_manifest(path, release_id, files.read(path))
+        manifest = files.read(path)
+        if trust:
+            trust.check(self, files.checked(path, manifest, release_id))
+        return documents.read_manifest(path, release_id, manifest)
 
-    def release(self, release_id: str | None) -> Release:
+    def release(self, release_id: str | None, trust: Trust | None = None) -> Release:
         """The one that a user names, or else the current one."""
         if release_id is None:
-            return self.current()
+            return self.current(trust)
         self.check_format()
         if not (documents.RELEASE_ID.fullmatch(release_id) and os.path.exists(self.manifest_path(release_id))):
             known = ", ".join(sorted(path.stem for path in (self.path / "releases").glob("*.json"))) or "none"
             raise CacheError(f"the cache {self.path} has no release {quote(release_id)}; it has {known}")
-        return self.read_release(release_id)
+        return self.read_release(release_id, trust)
 
     def write_release(self, libraries: Iterable[Library]) -> Release:
         """Store a manifest. This does not make it current."""
@@ -180,8 +199,8 @@ class Cache:
         path = self.generation_path(number)
         return Generation.from_bytes(path, files.read(path))
 
-    def release_at(self, number: int) -> Release:
-        return self.read_release(self.generation(number).release)
+    def release_at(self, number: int, trust: Trust | None = None) -> Release:
+        return self.read_release(self.generation(number).release, trust)
 
     def is_absent(self) -> bool:
         """Whether nothing has been published here yet."""
@@ -196,9 +215,9 @@ class Cache:
             )
         return highest
 
-    def current(self) -> Release:
+    def current(self, trust: Trust | None = None) -> Release:
         self.check_format()
-        return self.settled(lambda: self.release_at(self.current_number()))
+        return self.settled(lambda: self.release_at(self.current_number(), trust))
 
     def settled(self, read: Callable[[], _Read]) -> _Read:
         """Read the current release. If another takes its place meanwhile, and `gc` removes it, read again."""
@@ -206,15 +225,15 @@ class Cache:
             highest = self.highest()
             try:
                 return read()
-            except files.DamagedError:
+            except CacheError:
                 if self.highest() == highest:
                     raise
 
-    def snapshot(self, release_id: str | None = None) -> tuple[Release, dict[str, bytes]]:
+    def snapshot(self, release_id: str | None = None, trust: Trust | None = None) -> tuple[Release, dict[str, bytes]]:
         """A release with its libraries, by checksum."""
 
         def read() -> tuple[Release, dict[str, bytes]]:
-            release = self.release(release_id)
+            release = self.release(release_id, trust)
             return release, self.read_libraries(release.libraries)
 
         return self.settled(read)

@@ -61,12 +61,15 @@ def generation_numbers(names: Iterable[str]) -> list[int]:
     return sorted({int(found[1]) for found in map(GENERATION_FILE.fullmatch, names) if found}, reverse=True)
 
 
+def release_id(manifest_checksum: str) -> str:
+    return manifest_checksum[:_ID_DIGITS]
+
+
 def write_manifest(libraries: Iterable[Library]) -> tuple[Release, bytes]:
-    """A release's id is the start of its manifest's checksum."""
     ordered = tuple(sorted(libraries, key=lambda library: (library.op, library.target, library.recording, library.key)))
     release = Release("", ordered)
     data = files.encode({"format": release.format, "libraries": [library.to_json() for library in ordered]})
-    return release._replace(id=files.checksum(data)[:_ID_DIGITS]), data
+    return release._replace(id=release_id(files.checksum(data))), data
 
 
 def read_manifest(where: object, release_id: str, data: bytes) -> Release:

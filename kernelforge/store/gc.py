@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelforge.errors import CacheError
-from kernelforge.store import documents, files, gc_protection, history
+from kernelforge.store import documents, files, gc_protection, history, release_signatures
 from kernelforge.store.cache import Cache
 
 #: No writer takes this long over one file, so an older staged one, claim or bin is a dead writer's.
@@ -20,6 +20,7 @@ _STAGING_SECONDS = 3600
 _OURS = {
     "generations": documents.GENERATION_FILE.pattern,
     "releases": rf"{documents.RELEASE_ID.pattern}\.json",
+    release_signatures.FOLDER: release_signatures.FILE.pattern,
     "libraries": r"\w+-\w+-[0-9a-f]{16}\.so",
     "objects": r"[0-9a-f]{64}",
     "candidates": r"[0-9a-f]{64}",
@@ -69,7 +70,10 @@ def _unneeded(cache: Cache, needed: Collection[Path], highest: int) -> Iterator[
     for folder, pattern in _OURS.items():
         # A spare goes before its generation, which would otherwise seem to be lost.
         for name in sorted(files.names_in(cache.path / folder), reverse=True):
-            if not re.fullmatch(pattern, name):
+            if not (named := re.fullmatch(pattern, name)):
+                continue
+            # A signature stays for as long as its manifest does.
+            if folder == release_signatures.FOLDER and cache.manifest_path(named[1]) in needed:
                 continue
             is_new = folder == "generations" and int(name.partition(".")[0]) >= highest
             if cache.path / folder / name not in needed and not is_new:

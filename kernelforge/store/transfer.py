@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from kernelforge.errors import CacheError, quote
 from kernelforge.progress import Progress
-from kernelforge.store import documents, files, history, tuning
-from kernelforge.store.bundle import make_bundle
+from kernelforge.store import documents, files, history, release_signatures, tuning
+from kernelforge.store.bundle import Bundle
 from kernelforge.store.cache import Cache
 from kernelforge.store.documents import Generation
 from kernelforge.store.release import NO_RELEASE, Release
+from kernelforge.store.release_signatures import ReleaseSignature
 from kernelforge.store.remote import Remote, pause
+from kernelforge.store.trust import Trust
 
 _MOST_RACES = 100
 #: How often a listing may lack a generation that is known to exist.
@@ -27,10 +29,13 @@ class Transfer(NamedTuple):
     moved: dict[str, int]
 
 
-def _remote_release(remote: Remote, release_id: str) -> tuple[Release, bytes]:
+def _remote_manifest(remote: Remote, release_id: str) -> bytes:
     name = documents.manifest_file(release_id)
-    manifest = remote.require(name)
-    return documents.read_manifest(remote.where(name), release_id, manifest), manifest
+    return files.checked(remote.where(name), remote.require(name), release_id)
+
+
+def _parse(remote: Remote, release_id: str, manifest: bytes) -> Release:
+    return documents.read_manifest(remote.where(documents.manifest_file(release_id)), release_id, manifest)
 
 
 def _record_names(remote: Remote) -> Iterator[str]:
@@ -54,8 +59,9 @@ def _push_records(cache: Cache, remote: Remote, progress: Progress) -> Iterator[
             yield name, tuning.encode(merged)
 
 
-def push(cache: Cache, remote: Remote, release_id: str | None, progress: Progress) -> Transfer:
-    release, parts = make_bundle(cache, release_id)
+def push(cache: Cache, remote: Remote, bundle: Bundle, progress: Progress) -> Transfer:
+    """The cache's tuning records go with the bundle."""
+    release, parts = bundle
     moved: dict[str, int] = {}
     # A remote that cannot be listed cannot take a release, and that is better found before the upload.
     remote.highest()
@@ -87,7 +93,8 @@ def _make_current(remote: Remote, release: Release) -> Release:
             pause(stalls)
             continue
         with contextlib.suppress(files.DamagedError):
-            current, _ = _remote_release(remote, remote.generation(highest).release)
+            current_id = remote.generation(highest).release
+            current = _parse(remote, current_id, _remote_manifest(remote, current_id))
         if current.id == release.id:
             return current
         taken = highest + 1
@@ -102,7 +109,26 @@ def _make_current(remote: Remote, release: Release) -> Release:
     raise CacheError(f"other pushes to {remote} came first {_MOST_RACES} times, so nothing was published; push again")
 
 
-def _fetch(cache: Cache, remote: Remote, release_id: str | None, progress: Progress) -> tuple[Release, dict[str, int]]:
+def _signatures_to_copy(
+    cache: Cache, remote: Remote, manifest: bytes, trust: Trust | None, progress: Progress
+) -> list[ReleaseSignature]:
+    """This raises for a release that is not trusted."""
+    found = release_signatures.find(remote, manifest)
+    proven = {key.id for key in trust.check(remote, manifest, found)} if trust else None
+    for fault in found.faults:
+        progress.notice(f"{fault}; leaving it behind")
+    held = {each.signer: each for each in release_signatures.find(cache, manifest).signatures}
+    # A remote that is not trusted may add signatures, but only a proven one takes the place of one that is here.
+    return [
+        each
+        for each in found.signatures
+        if each != held.get(each.signer) and (proven is None or each.signer in proven or each.signer not in held)
+    ]
+
+
+def _fetch(
+    cache: Cache, remote: Remote, release_id: str | None, trust: Trust | None, progress: Progress
+) -> tuple[Release, dict[str, int]]:
     if release_id is None:
         if not (highest := remote.highest()):
             raise CacheError(f"{remote} holds no release; `kernelforge push` puts one there")
@@ -110,7 +136,9 @@ def _fetch(cache: Cache, remote: Remote, release_id: str | None, progress: Progr
         release_id = remote.generation(highest).release
     elif not documents.RELEASE_ID.fullmatch(release_id) or remote.read(documents.manifest_file(release_id)) is None:
         raise CacheError(f"{remote} has no release {quote(release_id)}")
-    release, manifest = _remote_release(remote, release_id)
+    manifest = _remote_manifest(remote, release_id)
+    signatures = _signatures_to_copy(cache, remote, manifest, trust, progress)
+    release = _parse(remote, release_id, manifest)
     records = {name: tuning.decode(remote.where(name), remote.require(name)) for name in _record_names(remote)}
 
     cache.prepare()
@@ -128,16 +156,21 @@ def _fetch(cache: Cache, remote: Remote, release_id: str | None, progress: Progr
     except files.DamagedError:
         files.write(cache.manifest_path(release.id), manifest)
         moved[documents.manifest_file(release.id)] = len(manifest)
+    for signature in signatures:
+        files.write(cache.path / signature.file, data := signature.to_bytes())
+        moved[signature.file] = len(data)
     for name, each in records.items():
         if each and tuning.merge_records(cache.tuning, each):
             moved[name] = len(tuning.encode(each))
     return release, moved
 
 
-def pull(cache: Cache, remote: Remote, release_id: str | None, progress: Progress) -> Transfer:
+def pull(
+    cache: Cache, remote: Remote, release_id: str | None, progress: Progress, trust: Trust | None = None
+) -> Transfer:
     tuning.salvage(cache.tuning, progress)
     try:
-        release, moved = _fetch(cache, remote, release_id, progress)
+        release, moved = _fetch(cache, remote, release_id, trust, progress)
     except files.DamagedError as damage:
         raise CacheError(f"{damage.summary}; pushing the release again repairs it, and nothing here changed") from None
     replaced = NO_RELEASE

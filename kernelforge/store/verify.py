@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from kernelforge.errors import CacheError
-from kernelforge.store import files, tuning
+from kernelforge.store import files, release_signatures, tuning
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import Release
+from kernelforge.store.trust import Trust
 
 _Result = TypeVar("_Result")
 
@@ -19,6 +20,8 @@ class Findings(NamedTuple):
     problems: list[str]
     #: What harms neither serving nor building.
     notes: list[str]
+    #: For the id of each key that is said to have signed the release, the trusted key's file if that proves it.
+    signers: dict[str, str | None]
 
 
 def _attempt(found: list[str], read: Callable[..., _Result], *arguments: object) -> _Result | None:
@@ -29,7 +32,16 @@ def _attempt(found: list[str], read: Callable[..., _Result], *arguments: object)
         return None
 
 
-def verify(cache: Cache) -> Findings:
+def _signers(cache: Cache, release: Release, trust: Trust | None, notes: list[str]) -> dict[str, str | None]:
+    manifest = cache.read_manifest(release.id)
+    found = release_signatures.find(cache, manifest)
+    notes += found.faults
+    proven = {key.id: key.path for key in trust.check(cache, manifest, found)} if trust else {}
+    return {each.signer: proven.get(each.signer) for each in found.signatures}
+
+
+def verify(cache: Cache, trust: Trust | None = None) -> Findings:
+    """A release that is not trusted is a problem, and is not returned."""
     problems: list[str] = []
     notes: list[str] = []
     highest = cache.current_number()
@@ -38,7 +50,8 @@ def verify(cache: Cache) -> Findings:
     except files.DamagedError as damage:
         problems.append(str(damage))
 
-    release = _attempt(problems, cache.release_at, highest)
+    release = _attempt(problems, cache.release_at, highest, trust)
+    signers = _attempt(problems, _signers, cache, release, trust, notes) if release else None
     libraries = release.libraries if release else ()
     for library in libraries:
         _attempt(problems, cache.read_library, library)
@@ -61,7 +74,7 @@ def verify(cache: Cache) -> Findings:
                     checked.add(library.checksum)
         except files.DamagedError as damage:
             notes.append(f"{damage.summary}, so `rollback` cannot return to generation {number}")
-    return Findings(release, problems, notes)
+    return Findings(release, problems, notes, signers or {})
 
 
 def publishing_problem(cache: Cache) -> str | None:

@@ -25,7 +25,8 @@ _PACKAGE = '''\
 """Kernels that kernelforge built ahead of time. They need {needs}."""
 
 import os
-from typing import Literal
+from collections.abc import Iterable
+from typing import Any, Literal
 
 import kernelforge
 
@@ -35,10 +36,16 @@ RELEASE = "{release}"
 
 
 def load(
-    *, on_miss: Literal["raise", "fallback"] = "raise", miss_log: str | os.PathLike[str] | None = None, pdl: bool = True
+    *,
+    on_miss: Literal["raise", "fallback"] = "raise",
+    miss_log: str | os.PathLike[str] | None = None,
+    pdl: bool = True,
+    trust: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = None,
 ) -> kernelforge.Kernels:
     """`kernelforge.load`, for the kernels in this package."""
-    return kernelforge.load(PATH, on_miss=on_miss, miss_log=miss_log, pdl=pdl)
+    # kernelforge 0.1 has no such argument.
+    later: dict[str, Any] = {{}} if trust is None else {{"trust": trust}}
+    return kernelforge.load(PATH, on_miss=on_miss, miss_log=miss_log, pdl=pdl, **later)
 '''
 
 

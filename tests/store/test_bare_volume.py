@@ -108,7 +108,7 @@ def test_a_killed_publisher_leaves_a_whole_release_and_holds_nobody_up(killed, m
     monkeypatch.setattr(os, "link", refuse_link)
     earlier, current = "0fc579dcdbbd847e", []
     for copy in killed(f"history.roll_back(Cache(copy), {earlier!r})"):
-        release, problems, _ = verify(Cache(copy))
+        release, problems, *_ = verify(Cache(copy))
         assert problems == []
         current.append(release.id)
         assert history.roll_back(Cache(copy), earlier) == Cache(copy).current()

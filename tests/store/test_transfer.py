@@ -2,46 +2,19 @@
 
 import json
 import logging
-import os
 import re
 import sys
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-import fsspec
 import pytest
 
 from kernelforge.progress import SILENT
 from kernelforge.store import documents, files, transfer, tuning
+from kernelforge.store.bundle import make_bundle
 from kernelforge.store.cache import Cache
 from kernelforge.store.remote import Remote
 from tests.helpers import add_entry, add_spec, build, cli, cli_json, contents, serves, write_spec
 from tests.store.test_tuning import record
-
-
-@pytest.fixture(scope="module")
-def s3():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            patch.delenv(name)
-        settings = {"ENDPOINT_URL": "http://{}:{}".format(*server.get_host_and_port()), "EC2_METADATA_DISABLED": "true"}
-        settings |= {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "DEFAULT_REGION": "us-east-1"}
-        for name, value in settings.items():
-            patch.setenv(f"AWS_{name}", value)
-        patch.setenv("no_proxy", "127.0.0.1")
-        fsspec.filesystem("s3").mkdir("kernels")
-        yield "s3://kernels"
-    server.stop()
-
-
-@pytest.fixture(params=["s3", "folder"])
-def url(request, tmp_path):
-    root = request.getfixturevalue("s3") if request.param == "s3" else tmp_path
-    return f"{root}/it's é {uuid.uuid4().hex}"
 
 
 def moved(*arguments):
@@ -120,7 +93,8 @@ def test_pushers_that_race_each_get_a_generation(seeded, url):
     remote = Remote(url)
     assert [remote.write("taken", b"x", exclusive=True) for _ in range(2)] == [True, False]
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda release: transfer.push(Cache(seeded), remote, release, SILENT), releases))
+        bundles = [make_bundle(Cache(seeded), release) for release in releases]
+        list(pool.map(lambda bundle: transfer.push(Cache(seeded), remote, bundle, SILENT), bundles))
     assert sorted(remote.generation(number).release for number in (1, 2, 3)) == sorted(releases)
 
 

@@ -14,7 +14,7 @@ from benchmarks.vllm_engines import ENTRY_POINT
 from benchmarks.vllm_timer import Launch, summarise
 from kernelforge.integrations.vllm import SWITCH, features, plan, register
 from kernelforge.runtime.interception.command import environment
-from tests.helpers import ROOT, build, python, write_spec
+from tests.helpers import ROOT, build, cli, python, write_spec
 
 
 def test_the_package_declares_the_entry_point():
@@ -97,6 +97,16 @@ def test_a_release_with_none_of_the_ops_leaves_vllm_alone(wrapper_class, caplog,
     record = start(wrapper_class, caplog)
     assert record.levelname == "INFO"
     assert "has none of rms_norm" in record.message
+
+
+def test_a_release_that_is_not_trusted_stops_the_worker(wrapper_class, caplog, monkeypatch, seeded, tmp_path):
+    cli("keygen", tmp_path / "team")
+    monkeypatch.setenv("KERNELFORGE_TRUST", str(tmp_path / "team.pub"))
+    monkeypatch.setenv("KERNELFORGE_CACHE", str(seeded))
+    with pytest.raises(kernelforge.CacheError, match="it has no signature"):
+        start(wrapper_class, caplog)
+    cli("push", seeded, "--sign", tmp_path / "team.key")
+    assert "has none of rms_norm" in start(wrapper_class, caplog).message
 
 
 def test_an_absent_cache_is_a_warning(wrapper_class, caplog):

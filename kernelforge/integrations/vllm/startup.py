@@ -1,6 +1,7 @@
 """Putting a release's kernels into one worker of vLLM, and saying what was taken."""
 
 import logging
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from kernelforge.integrations.vllm import hooks
 from kernelforge.integrations.vllm.features import against_engine
 from kernelforge.integrations.vllm.plan import Plan
 from kernelforge.runtime.kernels import Kernels, load
+from kernelforge.store import trust
 
 _OPS = (
     "rms_norm",
@@ -55,12 +57,16 @@ def _make_plan(kernels: Kernels, worker: Any, logger: logging.Logger) -> Plan:
 
 
 def start(worker: Any, logger: logging.Logger) -> Mapping[str, int]:
-    """Returns the counters, which go on counting. Whatever goes wrong here, the worker stays as vLLM made it."""
+    """Returns the counters, which go on counting. Whatever goes wrong here, the worker stays as vLLM made it.
+
+    But whoever asks for a signature wants to hear of a release that fails it, so then a failed load stops the worker.
+    """
     # The shards of one model have the same shapes, and so the same things to say.
     is_first = getattr(worker, "rank", 0) == 0
     warning, info = (logging.WARNING, logging.INFO) if is_first else (logging.DEBUG, logging.DEBUG)
+    signed = load() if trust.VARIABLE in os.environ else None
     try:
-        kernels = load()
+        kernels = signed or load()
         if not set(_OPS) & set(dir(kernels)):
             logger.log(info, _OFF, f"release {kernels.release} has none of {', '.join(_OPS)}")
             return {}

@@ -11,6 +11,7 @@ from kernelforge.errors import ArgumentError, FallbackWarning, KernelMissError
 from kernelforge.runtime.kernels import Kernels, load, path_argument
 from kernelforge.store.cache import Cache
 from kernelforge.store.release import NO_RELEASE
+from kernelforge.store.trust import KeyPaths, asked_for
 
 
 def intercept(
@@ -18,6 +19,7 @@ def intercept(
     *,
     on_miss: Literal["raise", "fallback"] = "raise",
     record: str | os.PathLike[str] | None = None,
+    trust: KeyPaths | None = None,
 ) -> Kernels:
     """From now on, take every TileLang kernel of this process from a cache. Returns the loaded release.
 
@@ -28,13 +30,18 @@ def intercept(
         on_miss: for a kernel that was not built, "raise" raises KernelMissError, and "fallback" warns and has TileLang
             compile it.
         record: a folder to save each missed kernel in, for the next build.
+        trust: the files of public keys, as for `load`.
     """
     if on_miss not in ("raise", "fallback"):
         raise ArgumentError(f'intercept: on_miss must be "raise" or "fallback", not {on_miss!r}')
     folder, cache = path_argument("intercept: record must be the path of a folder", record), Cache(path)
     # The first run of a program has nothing built yet. Each of its misses says so.
-    is_first_run = (folder or on_miss == "fallback") and (cache.unlocated or cache.is_absent())
-    kernels = Kernels(NO_RELEASE, {}) if is_first_run else load(path, on_miss=on_miss)
+    if (folder or on_miss == "fallback") and (cache.unlocated or cache.is_absent()):
+        # A key that cannot be read is an error even now.
+        asked_for(trust)
+        kernels = Kernels(NO_RELEASE, {})
+    else:
+        kernels = load(path, on_miss=on_miss, trust=trust)
     _start(kernels, folder, falls_back=on_miss == "fallback")
     return kernels
 

@@ -5,13 +5,18 @@ import os
 from pathlib import Path
 from typing import Literal
 
+from kernelforge.errors import CacheError, printable
 from kernelforge.runtime.interception import boot, intercept, record_all
+from kernelforge.store import trust
 
 _VARIABLE = "KERNELFORGE_INTERCEPT"
 
 
 def environment(
-    on_miss: Literal["raise", "fallback"] | None, cache: Path | None, record: Path | None
+    on_miss: Literal["raise", "fallback"] | None,
+    cache: Path | None,
+    record: Path | None,
+    trusted: trust.Trust | None = None,
 ) -> dict[str, str]:
     """The variables to add to the command's. With no `on_miss`, nothing is served."""
     folder = os.path.dirname(os.path.abspath(boot.__file__))
@@ -22,7 +27,20 @@ def environment(
         variables["KERNELFORGE_CACHE"] = str(cache)
     if on_miss:
         variables["KERNELFORGE_VLLM"] = os.environ.get("KERNELFORGE_VLLM") or "1"
+    if trusted:
+        variables[trust.VARIABLE] = os.pathsep.join(dict.fromkeys(_for_command(key.path) for key in trusted.keys))
     return variables
+
+
+def _for_command(key_file: str) -> str:
+    """Each process reads the file for itself, and may have another working directory."""
+    path = str(Path(key_file).expanduser().absolute())
+    if os.pathsep in path or not os.path.isfile(path):
+        raise CacheError(
+            f"the key file {printable(path)} cannot be passed on to the command: "
+            f'it must be a plain file, with no "{os.pathsep}" in its path'
+        )
+    return path
 
 
 def obey() -> None:
