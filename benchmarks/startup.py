@@ -3,7 +3,8 @@
 Usage: python -m benchmarks.startup [CACHE...]
 
 Each cache must hold the built-in gla_decode spec. With none, this builds one with every built-in spec. Each run is a
-new process. That of a server cannot import the compiler's packages, as where the `compiler` extra is not installed.
+new process. That of a server cannot import the compiler's packages, as where the `compiler` extra is not installed. The
+check of a signature is timed on a signed copy of the first cache.
 """
 
 import json
@@ -21,7 +22,7 @@ BATCH, HEADS, DIM = 1, 32, 128
 
 
 def one_run(kind: str, cache: str) -> None:
-    if kind == "server":
+    if kind in ("server", "trusting"):
         sys.modules.update(dict.fromkeys(COMPILER_MODULES))  # type: ignore[arg-type]
     os.environ["TILELANG_CACHE_DIR"] = cache
     import torch
@@ -39,7 +40,7 @@ def one_run(kind: str, cache: str) -> None:
     else:
         import kernelforge
 
-        step = kernelforge.load(cache).gla_decode
+        step = kernelforge.load(cache, trust=[f"{cache}.pub"] if kind == "trusting" else None).gla_decode
     o = step(q, k, v, gk, state)[0].cpu()
     figures = {"seconds": time.perf_counter() - start, "megabytes": resident_megabytes() - megabytes}
     torch.testing.assert_close(o, torch.full_like(o, -(0.5**3) * DIM**0.5))
@@ -52,9 +53,13 @@ def main(caches: list[str]) -> None:
     if not caches:
         run_kernelforge("build", "--cache", every_spec := scratch())
         caches = [str(every_spec)]
+    signed = str(scratch() / "signed")
+    run_kernelforge("keygen", signed)
+    run_kernelforge("push", signed, "--sign", f"{signed}.key", "--cache", caches[0])
     runs: dict[str, list[dict[str, float]]] = {}
     for _ in range(RUNS):
         cases = {f"kernelforge, {cache}": ("server", cache) for cache in caches}
+        cases[f"kernelforge with a signature check, {caches[0]}"] = "trusting", signed
         cases[f"kernelforge with the compiler extra, {caches[0]}"] = "builder", caches[0]
         if present_gpu():
             jit = "jit", str(scratch())

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from kernelforge import garbage_collector
 from kernelforge.errors import CacheError
 from kernelforge.runtime.locks import fork_safe_lock
 
@@ -150,7 +151,8 @@ def _entry_points(library: ctypes.CDLL) -> Native:
 def map_library(name: str, binary: bytes) -> Native:
     """Map bytes that have passed their checksum. They come from memory, so the cache's files no longer matter."""
     # A library names libtvm_ffi with no path, so that must be loaded first.
-    import tvm_ffi  # noqa: F401
+    with garbage_collector.paused():
+        import tvm_ffi  # noqa: F401
 
     with _mapping:
         if binary not in _mapped:

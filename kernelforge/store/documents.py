@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from kernelforge import garbage_collector
 from kernelforge.errors import CacheError
 from kernelforge.keys import Json
 from kernelforge.store import files
@@ -72,6 +73,7 @@ def write_manifest(libraries: Iterable[Library]) -> tuple[Release, bytes]:
     return release._replace(id=release_id(files.checksum(data))), data
 
 
+@garbage_collector.paused()
 def read_manifest(where: object, release_id: str, data: bytes) -> Release:
     document = files.decode(where, files.checked(where, data, release_id))
     check_format(where, document)

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -11,7 +12,20 @@ import kernelforge
 from kernelforge import ArgumentError, CacheError, KernelMissError
 from kernelforge.runtime import dispatch, native
 from kernelforge.store.cache import Cache
-from tests.helpers import add_entry, build, python, write_spec
+from tests.helpers import add_entry, build, flip, python, write_spec
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(seeded, is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        kernelforge.load(seeded).preload("cpu")
+        flip(Cache(seeded).manifest_path(Cache(seeded).current().id))
+        with pytest.raises(CacheError):
+            kernelforge.load(seeded)
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
 
 
 def test_a_server_needs_no_compiler_and_starts_no_process(device, target, cache, tmp_path):
