@@ -1,5 +1,6 @@
 """The ls command."""
 
+from collections import Counter
 from datetime import datetime, timezone
 
 import click
@@ -52,7 +53,12 @@ def ls(releases: bool, cache: Cache, as_json: bool) -> None:
     rows: list[tuple[object, ...]] = [
         (item.variant.op, target, item.spec, item.variant, len(item.buckets), _origins(item)) for target, item in served
     ]
-    rows += [(each.name, target, name, each.variant, 1, _status(each)) for name, target, each in recorded]
+    # Kernels that take their sizes from their tensors may have the same arguments.
+    alike = Counter((name, target, each.call) for name, target, each in recorded)
+    for name, target, each in recorded:
+        is_ambiguous = each.arguments and alike[name, target, each.call] > 1
+        variant = f"{each.variant}; {printable(each.tensors)}" if is_ambiguous else each.variant
+        rows.append((each.name, target, name, variant, 1, _status(each)))
     title = f"Release {release.id} in {cache.path}: {count(len(rows), 'variant')}"
     print_table(title, ["op", "target", "spec", "variant", "buckets", "configs"], rows)
 

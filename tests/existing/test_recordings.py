@@ -14,7 +14,7 @@ import kernelforge
 from kernelforge.frontend.recording import read_recording
 from kernelforge.store.files import checksum
 from tests.existing.helpers import FEATURES, fresh, missing, write
-from tests.helpers import add_spec, build, cli, cli_json, contents, edit, environment, flip, serves
+from tests.helpers import ROOT, add_spec, build, cli, cli_json, contents, edit, environment, flip, serves
 
 
 def add_to(folder, *amounts):
@@ -49,6 +49,16 @@ def seen(_built, tmp_path):
 @pytest.fixture
 def cache(_built, tmp_path):
     return shutil.copytree(_built / "cache", tmp_path / "cache")
+
+
+def test_ls_tells_apart_kernels_that_differ_only_in_their_tensors(tmp_path):
+    program = fresh(ROOT / "examples" / "serve.py")
+    for width in (8, 16):
+        with missing(tmp_path / "seen"):
+            program.layer_scale(x := torch.ones(2, width, device=program.DEVICE), x, x[0])
+    build(tmp_path / "cache", tmp_path / "seen")
+    listed = cli("ls", "--cache", tmp_path / "cache").stdout
+    assert all(f"(x: float32[tokens, {width}]" in listed for width in (8, 16))
 
 
 def test_check_ls_and_explain_know_it(seen, cache):
