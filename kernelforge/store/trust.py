@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernelforge import garbage_collector
 from kernelforge.errors import ArgumentError, CacheError
 from kernelforge.store import documents, files, release_signatures
 from kernelforge.store.release_signatures import Found, Place
@@ -64,6 +65,7 @@ def asked_for(given: KeyPaths | None = None) -> Trust | None:
         return None
     if not any(paths):
         raise CacheError(f"{source} is an empty list of keys, which no release can satisfy; name a public key's file")
-    from kernelforge.store.key_files import read_public
+    with garbage_collector.paused():
+        from kernelforge.store.key_files import read_public
 
     return Trust(tuple(key for path in paths if path for key in read_public(path)))
