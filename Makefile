@@ -20,8 +20,15 @@ $(VENV)/installed: pyproject.toml
 	$(INSTALL) --editable '.[compiler,ray,s3,signing,dev]'
 	touch $@
 
+# TileLang's own cache is off, so that the first run shows the stall of a new server every time.
 demo: install
-	$(BIN)/kernelforge build gla_decode --target sm_90a --target cpu --cache cache
+	@echo "== 1. An ordinary TileLang program. Its first call at each width waits for the compiler."
+	TILELANG_DISABLE_CACHE=1 $(BIN)/kernelforge record cache/seen -- $(BIN)/python examples/serve.py
+	@echo "== 2. Build what it asked for, and a built-in op, ahead of time."
+	$(BIN)/kernelforge build cache/seen gla_decode --target sm_90a --target cpu --cache cache
+	@echo "== 3. The same program, with no compiler on its PATH."
+	PATH= $(BIN)/kernelforge run --cache cache -- $(BIN)/python examples/serve.py
+	@echo "== 4. A decode loop on the built-in op."
 	$(BIN)/python examples/decode_loop.py cache
 
 cross: install
@@ -30,6 +37,7 @@ cross: install
 generated: install
 	$(BIN)/python tools/stubs.py
 	$(BIN)/kernelforge schema > docs/spec.schema.json
+	$(BIN)/python tools/plot_step.py
 
 records: install
 	$(BIN)/python tools/refresh_records.py
