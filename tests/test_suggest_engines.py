@@ -348,9 +348,9 @@ def test_any_value_of_any_key_gives_a_valid_spec_or_none_or_one_line_of_error(tm
 
 def test_the_docs_name_every_type_that_is_known_in_vllm():
     docs = (
-        (ROOT / "docs" / "reference" / "commands.md")
+        (ROOT / "docs" / "reference" / "suggest.md")
         .read_text(encoding="utf-8")
-        .partition("### For vLLM")[2]
+        .partition("## For vLLM")[2]
         .partition("\n#")[0]
     )
     assert [name for name in VLLM_TYPES if f"`{name}`" not in docs] == []

@@ -311,5 +311,5 @@ def test_an_unknown_type_that_looks_like_llama_gets_only_its_residuals(tmp_path,
 
 
 def test_the_docs_name_every_known_type():
-    docs = (ROOT / "docs" / "reference" / "commands.md").read_text(encoding="utf-8")
+    docs = (ROOT / "docs" / "reference" / "suggest.md").read_text(encoding="utf-8")
     assert [name for name in KNOWN_TYPES if f"`{name}`" not in docs] == []

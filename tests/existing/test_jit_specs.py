@@ -63,21 +63,17 @@ def test_entries_of_one_name_must_be_of_one_function(tmp_path):
     assert f"{spec}:3: another entry is named affine" in cli("check", spec, status=2).stderr
 
 
-@pytest.mark.parametrize(
-    ("page", "module", "variants"),
-    [("README.md", "gemm.py", 2), ("docs/reference/existing_kernels.md", "my_kernels/gemm.py", 4)],
-)
-def test_the_documented_entries_are_valid(tmp_path, page, module, variants):
+def test_the_documented_entry_is_valid(tmp_path):
     source = """
         from tests.existing.features import product
 
         def matmul(M, N, K, block_M, dtype="float16", relu=False, block_N=64, num_stages=2):
             return product(M, N, K, dtype)
     """
-    write(tmp_path / module, source)
-    (example,) = re.findall(r"```yaml\n([^`]*jit: [^`]*)```", (ROOT / page).read_text())
+    write(tmp_path / "my_kernels" / "gemm.py", source)
+    (example,) = re.findall(r"```yaml\n([^`]*jit: [^`]*)```", (ROOT / "docs/reference/existing_kernels.md").read_text())
     (tmp_path / "spec.yaml").write_text(example)
-    assert cli_json("check", tmp_path / "spec.yaml")["specs"][0]["ops"] == {"matmul": variants}
+    assert cli_json("check", tmp_path / "spec.yaml")["specs"][0]["ops"] == {"matmul": 4}
 
 
 def test_the_schema_takes_these_entries(tmp_path):
