@@ -23,12 +23,14 @@ $(VENV)/installed: pyproject.toml
 # TileLang's own cache is off, so that the first run shows the stall of a new server every time.
 demo: install
 	@echo "== 1. An ordinary TileLang program. Its first call at each width waits for the compiler."
+	@rm -rf cache/seen
 	TILELANG_DISABLE_CACHE=1 $(BIN)/kernelforge record cache/seen -- $(BIN)/python examples/serve.py
-	@echo "== 2. Build what it asked for, and a built-in op, ahead of time."
-	$(BIN)/kernelforge build cache/seen gla_decode --target sm_90a --target cpu --cache cache
+	@echo "== 2. Build the kernels that it asked for, ahead of time."
+	$(BIN)/kernelforge build cache/seen --cache cache
 	@echo "== 3. The same program, with no compiler on its PATH."
 	PATH= $(BIN)/kernelforge run --cache cache -- $(BIN)/python examples/serve.py
-	@echo "== 4. A decode loop on the built-in op."
+	@echo "== 4. A decode loop on a built-in op, checked against torch."
+	$(BIN)/kernelforge build gla_decode --target sm_90a --target cpu --cache cache
 	$(BIN)/python examples/decode_loop.py cache
 
 cross: install
