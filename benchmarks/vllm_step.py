@@ -21,7 +21,7 @@ from typing import Any
 
 from benchmarks.common import scratch
 from benchmarks.vllm_engines import Engine, EngineFailure
-from benchmarks.vllm_timer import CONTEXT, EXPERT_COPIES, NEW_TOKENS
+from benchmarks.vllm_timer import CONTEXT, EXPERT_COPIES, NEW_TOKENS, TIMED_STEPS, WARM_STEPS
 
 _LLAMA = {
     "architectures": ["LlamaForCausalLM"],
@@ -118,22 +118,41 @@ SIDES = ("stock", "plugin")
 _OTHER_BYTES = 2.5e9
 
 
+def _token_bytes(config: dict[str, Any]) -> int:
+    """One token's keys and values, in all layers."""
+    return int(4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"])
+
+
 def _cache_bytes(config: dict[str, Any], batch: int) -> int:
     """At this context, a DeltaNet's states take less room than attention's keys and values would."""
-    token: int = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
-    return token * (batch + 1) * (CONTEXT + NEW_TOKENS + 32)
+    return _token_bytes(config) * (batch + 1) * (CONTEXT + NEW_TOKENS + 32)
 
 
-def _engine_bytes(config: dict[str, Any], batch: int, expert_copies: int) -> float:
+def _weight_bytes(config: dict[str, Any], experts: float, embeddings: int) -> float:
+    """Of the layers' products, with so many experts in all of a mixture's layers together, and so many embeddings."""
     layers = config["num_hidden_layers"]
     rows = layers * 2 * (config["num_attention_heads"] + config["num_key_value_heads"]) * config["head_dim"]
     if "num_experts" in config:
-        rows += min(layers, expert_copies) * 3 * config["num_experts"] * config["moe_intermediate_size"]
+        rows += 3 * experts * config["moe_intermediate_size"]
     else:
         rows += layers * 3 * config["intermediate_size"]
-    embeddings = config["vocab_size"] * (1 if config["tie_word_embeddings"] else 2)
-    column_bytes = (1 if "quantization_config" in config else 2) * rows + 2 * embeddings
-    return float(column_bytes * config["hidden_size"] + _cache_bytes(config, batch) + _OTHER_BYTES)
+    column_bytes = (1 if "quantization_config" in config else 2) * rows + 2 * embeddings * config["vocab_size"]
+    return float(column_bytes * config["hidden_size"])
+
+
+def _engine_bytes(config: dict[str, Any], batch: int, expert_copies: int) -> float:
+    experts = min(config["num_hidden_layers"], expert_copies) * config.get("num_experts", 0)
+    weights = _weight_bytes(config, experts, 1 if config["tie_word_embeddings"] else 2)
+    return weights + _cache_bytes(config, batch) + _OTHER_BYTES
+
+
+def step_bytes(config: dict[str, Any], batch: int, experts_read: float = 0) -> float:
+    """What a timed step must read: its products' weights, the LM head, and each sequence's keys and values.
+
+    It is for models whose every layer has attention. `experts_read` is how many experts a layer's tokens choose.
+    """
+    context = CONTEXT + WARM_STEPS + TIMED_STEPS // 2
+    return _weight_bytes(config, config["num_hidden_layers"] * experts_read, 1) + batch * context * _token_bytes(config)
 
 
 def waves(models: Sequence[str], batch: int, gigabytes: float, expert_copies: int) -> list[list[str]]:
@@ -204,8 +223,13 @@ class Race:
         for batch in batches:
             steps = [self.ask("step_ms", batch, reverse=turn % 2 == 1) for turn in range(rounds)]
             self.compare(f"step ms at batch {batch}", steps)
-            if "num_experts" in MODELS[self.model] and batch > 1:
-                self.compare(f"experts that a layer read at batch {batch}", [self.ask("experts_read")])
+            config = MODELS[self.model]
+            experts = dict.fromkeys(SIDES, config.get("num_experts_per_tok", 0))
+            if "num_experts" in config and batch > 1:
+                self.compare(f"experts that a layer read at batch {batch}", [experts := self.ask("experts_read")])
+            if "layer_types" not in config:
+                least = {side: step_bytes(config, batch, read) / 1e9 for side, read in experts.items()}
+                self.compare(f"GB that a step must read at batch {batch}", [least])
         firsts = [self.ask("first_token_ms", 10**6 + turn, reverse=turn % 2 == 1) for turn in range(3 + 6 * rounds)]
         self.compare("first token ms", firsts[3:])
         for side, counts in self.ask("counters").items():

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-MODELS = ("Qwen3-8B-FP8", "Llama-3-8B", "Qwen3-30B-A3B, 24 layers")
+MODELS = ("Qwen3-8B-FP8 (H100)", "Llama-3-8B (H200)", "Qwen3-30B-A3B, 24 layers (H200)")
 _WIDTH = 0.38
 _STYLE: Any = {
     "svg.fonttype": "none",

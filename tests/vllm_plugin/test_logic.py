@@ -17,6 +17,14 @@ from kernelforge.runtime.interception.command import environment
 from tests.helpers import ROOT, build, cli, python, write_spec
 
 
+def test_a_step_must_read_the_weights_but_for_the_embedding_and_the_unchosen_experts():
+    """By their model cards, Llama-3-8B has 8.03 billion weights, and Qwen3-30B-A3B uses 3.3 billion for a token."""
+    llama, mixture = vllm_step.MODELS["llama-3-8b"], vllm_step.MODELS["qwen3-30b-a3b"] | {"num_hidden_layers": 48}
+    assert vllm_step.step_bytes(llama, 0) / 2 + 128256 * 4096 == pytest.approx(8.03e9, rel=1e-3)
+    assert vllm_step.step_bytes(mixture, 0, 8) / 2 + 151936 * 2048 == pytest.approx(3.3e9, rel=2e-2)
+    assert vllm_step.step_bytes(llama, 2) - vllm_step.step_bytes(llama, 0) == 2 * 1064 * 128 * 1024
+
+
 def test_the_package_declares_the_entry_point():
     declared = f'[project.entry-points."vllm.general_plugins"]\nkernelforge = "{ENTRY_POINT}"\n'
     assert declared in (ROOT / "pyproject.toml").read_text()
