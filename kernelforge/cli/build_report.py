@@ -90,4 +90,4 @@ def print_build(built: Built, cache: Cache) -> None:
     if len(built.dropped) > _DROPPED_SHOWN:
         click.echo(f"dropped {len(built.dropped) - _DROPPED_SHOWN:,} more; --json lists them all")
     totals = f"{count(built.compiled, 'kernel')} compiled, {built.reused:,} reused"
-    click.echo(f"release {built.release.id} in {printable(str(cache.path))}: {totals}")
+    click.echo(f"release {built.release.id} in {cache}: {totals}")

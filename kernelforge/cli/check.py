@@ -9,7 +9,6 @@ from kernelforge.cli import options
 from kernelforge.cli.output import Terminal, count, print_json, print_table
 from kernelforge.compiler.gpu import present_gpu
 from kernelforge.compiler.target_choice import spec_targets
-from kernelforge.errors import printable
 from kernelforge.keys import Json
 from kernelforge.spec import Spec, find_specs, ops_of
 from kernelforge.spec.coverage import gaps, unbuilt
@@ -76,7 +75,7 @@ def _summary(spec: Spec) -> Json:
 def _checked_release(cache: Cache) -> Release:
     """The current release. A server could not load it with one library damaged, so that is an error here too."""
     if cache.is_absent():
-        Terminal().notice(f"{printable(str(cache.path))} holds no release")
+        Terminal().notice(f"{cache} holds no release")
         return NO_RELEASE
     release, _ = cache.snapshot()
     return release

@@ -28,7 +28,7 @@ def ls(releases: bool, cache: Cache, as_json: bool) -> None:
         if as_json:
             print_json({"release": None, "cache": str(cache.path), "variants": [], "recorded": []})
         else:
-            click.echo(f"{printable(str(cache.path))} holds no release; `kernelforge build` makes one")
+            click.echo(f"{cache} holds no release; `kernelforge build` makes one")
         return
     release = cache.current()
     served = [

@@ -4,7 +4,6 @@ import click
 
 from kernelforge.cli import options
 from kernelforge.cli.output import print_json
-from kernelforge.errors import printable
 from kernelforge.store import history
 from kernelforge.store.cache import Cache
 
@@ -21,4 +20,4 @@ def rollback(release_id: str | None, cache: Cache, as_json: bool) -> None:
     if as_json:
         print_json({"release": release.id})
     else:
-        click.echo(f"release {release.id} is current in {printable(str(cache.path))}")
+        click.echo(f"release {release.id} is current in {cache}")

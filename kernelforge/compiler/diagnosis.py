@@ -22,8 +22,14 @@ from kernelforge.targets import CPU, TARGETS, Target, best_target
 from kernelforge.tilelang_versions import OLDEST_TILELANG, TILELANG
 
 #: By module.
-_PACKAGES = {"torch": "torch", "tvm_ffi": "apache-tvm-ffi", "tilelang": "tilelang"}
-_PACKAGES |= {name: name for name in ("ray", "s3fs", "cryptography")}
+_PACKAGES = {
+    "torch": "torch",
+    "tvm_ffi": "apache-tvm-ffi",
+    "tilelang": "tilelang",
+    "ray": "ray",
+    "s3fs": "s3fs",
+    "cryptography": "cryptography",
+}
 _NEEDED_TO_SERVE = ("torch", "apache-tvm-ffi")
 
 

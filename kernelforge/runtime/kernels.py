@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
-from kernelforge.errors import ArgumentError, CacheError, FallbackWarning, KernelMissError, printable, unknown_name
+from kernelforge.errors import ArgumentError, CacheError, FallbackWarning, KernelMissError, unknown_name
 from kernelforge.runtime import loads, torch_namespace
 from kernelforge.runtime.misses.counts import Misses
 from kernelforge.runtime.misses.log import MissedKey
@@ -201,7 +201,7 @@ def load(
         if cache.unlocated:
             cause, advice = cache.unlocated, "name a folder with KERNELFORGE_CACHE or load(path)"
         else:
-            cause, advice = f"there is no release in {printable(str(cache.path))}", "run `kernelforge build`"
+            cause, advice = f"there is no release in {cache}", "run `kernelforge build`"
         warnings.warn(f"{cause}, so torch serves every call; {advice}", FallbackWarning, stacklevel=2)
         return _offered_to_graphs(Kernels(NO_RELEASE, {}, pdl=pdl, misses=misses))
     chosen, binaries = cache.snapshot(None if release is None else str(release), trusted)

@@ -190,7 +190,7 @@ class Cache:
 
     def generations(self) -> list[int]:
         """Their numbers, newest first."""
-        return documents.generation_numbers(files.names_in(self.path / "generations"))
+        return documents.generation_numbers(self.names_in("generations"))
 
     def highest(self) -> int:
         return max(self.generations(), default=0)
